@@ -1,0 +1,3 @@
+from cluster.commands.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Remote execution: tensors, variables, ops and functions."""

@@ -1,0 +1,100 @@
+"""Binds what a caller passes to an op's parameters, the same way whether it runs, is traced or is only checked."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from cluster.client.tensor import Tensor
+from cluster.client.variable import Variable
+from cluster.errors import CallError
+from cluster.native import ops
+from cluster.native.dtypes import Array, DType, to_array
+from cluster.native.ops import BoundOp
+from cluster.native.shapes import Spec, infer
+from cluster.topology.names import Device, TaskName
+
+
+class Literal(NamedTuple):
+    """A value given in place of a tensor."""
+
+    array: Array
+    element_type: DType
+
+    @property
+    def spec(self) -> Spec:
+        return Spec.of(self.array, self.element_type)
+
+
+Operand = Tensor | Literal
+# One entry for each of the op's parameters.
+Inputs = Sequence[Operand | list[Operand]]
+
+
+def bind_call(op_type: str, given: Sequence[Any], attrs: Mapping[str, Any] | None) -> tuple[BoundOp, Inputs]:
+    parameters = ops.parameters(op_type)
+    groups = [
+        [_unwrap(item, parameter) for item in (group if parameter.is_list else (group,))]
+        for parameter, group in zip(parameters, ops.group_inputs(op_type, given), strict=True)
+    ]
+    encoded = ops.encode_attrs(op_type, attrs) if attrs else ()
+    # A literal takes the type that an attribute, or a tensor of the same type parameter, has settled.
+    settled: dict[str, DType] = {}
+    for parameter, group in zip(parameters, groups, strict=True):
+        if attrs and parameter.type_attr in attrs:
+            settled[parameter.type_attr] = DType.parse(attrs[parameter.type_attr])
+        for item in group:
+            if isinstance(item, Tensor) and parameter.type_attr:
+                settled.setdefault(parameter.type_attr, item.element_type)
+    inputs: list[Any] = []
+    for parameter, group in zip(parameters, groups, strict=True):
+        for position, item in enumerate(group):
+            if not isinstance(item, Tensor):
+                group[position] = Literal(*to_array(item, parameter.dtype or settled.get(parameter.type_attr)))
+                if parameter.type_attr:
+                    settled[parameter.type_attr] = group[position].element_type
+        inputs.append(group if parameter.is_list else group[0])
+    return ops.bind(op_type, _each(inputs, "element_type"), encoded), inputs
+
+
+def _unwrap(item: Any, parameter: ops.Parameter) -> Any:
+    if isinstance(item, Variable):
+        return item.handle if parameter.dtype is DType.resource else item.read()
+    return item
+
+
+def _each(inputs: Inputs, attribute: str) -> tuple[Any, ...]:
+    return tuple(
+        [
+            tuple([getattr(item, attribute) for item in group])
+            if isinstance(group, list)
+            else getattr(group, attribute)
+            for group in inputs
+        ]
+    )
+
+
+def flatten(inputs: Inputs) -> list[Operand]:
+    return [item for group in inputs for item in (group if isinstance(group, list) else (group,))]
+
+
+def infer_outputs(op: BoundOp, inputs: Inputs) -> tuple[Spec, ...]:
+    return infer(op, _each(inputs, "spec"))
+
+
+def place(op: BoundOp, operands: Sequence[Operand], wanted: Device | None, client: TaskName) -> Device | None:
+    """Where an op runs: with its resource, else where it is told to, else with its first remote input."""
+    tensors = [operand for operand in operands if isinstance(operand, Tensor)]
+    for tensor in tensors:
+        if len(tensor.parts) > 1:
+            if wanted is None or wanted.task not in (tasks := [part.task for part in tensor.parts]):
+                choices = ", ".join(str(part.task) for part in tensor.parts)
+                raise CallError(f"{op.type} has a packed input, so it needs task= one of {choices}")
+            return tensor.parts[tasks.index(wanted.task)].placement
+        if tensor.element_type is DType.resource and (home := tensor.parts[0].placement) and "Call" not in op.type:
+            if wanted and wanted.task != home.task:
+                raise CallError(f"{op.type} cannot run on {wanted.task}: its resource lives on {home.task}")
+            return home
+    if wanted:
+        return wanted
+    return next((home for t in tensors if (home := t.parts[0].placement) and home.task != client), None)

@@ -1,0 +1,105 @@
+"""Connects TensorFlow's own global context to a cluster, so that `tf.device("/job:worker/task:1")` works."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import threading
+from typing import Any
+
+from cluster import protos
+from cluster.client.connection import Connection, Settings
+from cluster.client.scheduler import in_background
+from cluster.client.view import ClusterView
+from cluster.errors import ClusterError, Code, RemoteError
+from cluster.native.context import Context
+from cluster.native.settings import configure_this_process
+from cluster.topology.names import TaskName
+
+# The name that the context has already. Under any other, tensors and variables made earlier would be lost.
+NAME = TaskName("localhost:0")
+_UPDATE_SECONDS = 60.0
+_WATCH_SECONDS = 0.2
+
+
+@functools.cache
+def _adopt(python_context: Any) -> Connection:
+    if python_context.get_server_def() or python_context._collective_ops_server_def:
+        raise ClusterError("TensorFlow in this process is part of another cluster, which tfcluster did not attach")
+    if not python_context._initialized:
+        # On a streaming executor, a function can overtake an earlier write and a call to a dead task hangs.
+        python_context._config = python_context.config
+        python_context._config.experimental.disable_eager_executor_streaming_enqueue = True
+    python_context.ensure_initialized()
+    capsule = python_context._handle
+    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+    open_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    pointer = open_capsule(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name_of(capsule))
+    config = protos.parse("ConfigProto", python_context.config.SerializeToString())
+    return Connection(Settings(NAME), Context(pointer), config)
+
+
+class Attachment:
+    """Updates go through the C API on a worker thread, since TensorFlow's Python calls would hold the GIL."""
+
+    current: Attachment | None = None
+
+    def __init__(self, view: ClusterView) -> None:
+        # TensorFlow is imported first, so that it logs as its user has set it to.
+        from tensorflow.python.eager import context, executor
+
+        configure_this_process()
+        self.view = view
+        self._python_context = context.context()
+        self._connection = _adopt(self._python_context)
+        if Attachment.current:
+            Attachment.current.close()
+        self._closed = threading.Event()
+        self._lock = threading.Lock()
+        self._published: object = None
+        view.admit_client(NAME)
+        self._connection.open(view, None)
+        Attachment.current = self
+        self.follow()
+        if not self._python_context.executor.is_async():
+            # For a context that was in use before it was attached, only this thread can be changed.
+            self._python_context.executor = executor.new_executor(False, enable_streaming_enqueue=False)
+        threading.Thread(target=self._watch, name="tfcluster-attachment", daemon=True).start()
+
+    def follow(self) -> None:
+        update = in_background(self._update)
+        if not update.wait(_UPDATE_SECONDS):
+            raise RemoteError(f"{NAME} could not join the cluster in {_UPDATE_SECONDS:g} s.", Code.DEADLINE_EXCEEDED)
+        if update.error:
+            raise update.error
+
+    def _update(self) -> None:
+        from tensorflow.core.protobuf.tensorflow_server_pb2 import ServerDef
+
+        with self._lock:
+            if not self._closed.is_set():
+                self._connection.follow()
+            if self._published is not (server_def := self._connection.server_def):
+                self._published = server_def
+                self._python_context._server_def = ServerDef.FromString(server_def.SerializeToString())
+                self._python_context._initialize_logical_devices()
+                self._python_context._clear_caches()
+
+    def _watch(self) -> None:
+        """For changes made from another process."""
+        version = -1
+        while not self._closed.is_set():
+            state = self.view.await_change(version, _WATCH_SECONDS)
+            if state.stopped:
+                return
+            if state.version != version and self._connection.is_behind(state):
+                with contextlib.suppress(RemoteError):
+                    self.follow()
+            version = state.version
+
+    def close(self) -> None:
+        if not self._closed.is_set():
+            self._closed.set()
+            self._connection.close()
+            Attachment.current = None

@@ -1,0 +1,213 @@
+"""Runs ops and functions as they are written."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from cluster.client.arguments import Inputs, Literal, Operand, flatten, place
+from cluster.client.function_graph import FunctionGraph
+from cluster.client.scheduler import Call
+from cluster.client.session import Session
+from cluster.client.tensor import PackedTensor, Tensor
+from cluster.client.transfer import Value, check_size, move
+from cluster.errors import CallError, Code, RemoteError
+from cluster.native.dtypes import Array, DType
+from cluster.native.handles import Handle
+from cluster.native.ops import BoundOp, effects
+from cluster.native.shapes import Spec
+from cluster.topology.names import Device, TaskName
+
+if TYPE_CHECKING:
+    from cluster.client.client import Client
+
+
+class Eager:
+    def __init__(self, client: Client, session: Session) -> None:
+        self.client = client
+        self.session = session
+        self._context = session.connection.context
+
+    def constant(self, literal: Literal, device: Device | None) -> Tensor:
+        if device and device.task != self.session.name:
+            check_size(literal.array.nbytes, "The value")
+        local = self.own(literal)
+        return self.copy(local, device) if device else local
+
+    def copy(self, tensor: Tensor, device: Device) -> Tensor:
+        tensor = self._part(self.own(tensor), device)
+
+        def work(call: Call) -> list[Value]:
+            return [self.bring(call, tensor, device)]
+
+        what = "Uploading" if tensor.task == self.session.name else f"Copying from {tensor.task}"
+        return self._outputs(self.new_call(what, device, [tensor], work), [tensor.element_type], [device])[0]
+
+    def fetch(self, tensor: Tensor) -> Array:
+        tensor = self._part(self.own(tensor), None)
+        self._check_readable(tensor.element_type)
+        call = self.new_call("Fetching", tensor.placement, [tensor], lambda call: self._download(call, tensor.value))
+        array: Array = self.session.perform(call)
+        return array
+
+    def apply(
+        self, op: BoundOp, inputs: Inputs, wanted: Device | None, name: str | None, known: Sequence[Spec] = ()
+    ) -> list[Tensor]:
+        call, device = self._op_call(op, inputs, wanted, lambda _, values: values)
+        return self._outputs(call, op.outputs, [device] * len(op.outputs))
+
+    def apply_and_fetch(self, op: BoundOp, inputs: Inputs) -> Array:
+        call, _ = self._op_call(op, inputs, None, lambda call, values: self._download(call, values[0]))
+        array: Array = self.session.perform(call)
+        return array
+
+    def _op_call(
+        self, op: BoundOp, inputs: Inputs, wanted: Device | None, then: Callable[[Call, list[Value]], Any]
+    ) -> tuple[Call, Device]:
+        operands = flatten(inputs)
+        device = place(op, operands, wanted, self.session.name) or self.session.home
+        tensors = [self._part(self.own(operand), device) for operand in operands]
+        stays = self.session.connection.settings.explicit_placement
+        stateful, writes, blocks = effects(op.type)
+
+        def work(call: Call) -> Any:
+            handles = [
+                self.usable(call, tensor).handle
+                if tensor.task == device.task or (stays and operand is tensor) or tensor.element_type is DType.resource
+                else self.bring(call, tensor, device, commit=False).handle
+                for operand, tensor in zip(operands, tensors, strict=True)
+            ]
+            return then(call, self.execute(call, op, device, handles, cancellable=blocks))
+
+        here = (device.task,)
+        call = self.new_call(op.type, device, tensors, work, here if stateful else (), here if writes else (), blocks)
+        return call, device
+
+    def execute(
+        self, call: Call, op: BoundOp, device: Device, handles: Sequence[Handle], cancellable: bool = False
+    ) -> list[Value]:
+        life = self._life_at(call, device)
+        call.focus = device.task
+        cancellation = self.session.scheduler.commit(call, cancellable)
+        outputs = self._context.execute(op.type, device.path, handles, op.attrs, len(op.outputs), cancellation)
+        return [Value(h, dtype, h.shape(), device, life) for h, dtype in zip(outputs, op.outputs, strict=True)]
+
+    def call(self, graph: FunctionGraph, operands: Sequence[Operand], wanted: Device | None) -> list[Tensor]:
+        tensors = [self.own(operand) for operand in operands]
+        device = wanted or self.session.home
+        parts = [part for tensor in tensors for part in tensor.parts]
+        homes = [tensor.parts[0].task for tensor in tensors]
+        holders = [part.task for part in parts if part.element_type is DType.resource and part.task]
+
+        def work(call: Call) -> list[Value]:
+            values = [self.usable(call, part) for part in parts]
+            for task in call.tasks:
+                self.session.life_of(call, task)
+            self._life_at(call, device)
+            for value in values:
+                if value.device.task != device.task and value.device.task not in graph.tasks:
+                    check_size(value.byte_size, f"The input on {value.device.task}")
+            variant = graph.under_faults(self.session.view.state().faults, device.task, homes)
+            handles = [tensor.value.handle for tensor in tensors]
+            cancellation = self.session.scheduler.commit(call, cancellable=True)
+            outputs = self.session.functions.call(variant, device, call.lives.get(device.task), handles, cancellation)
+            return [self._locate(call, *output) for output in zip(outputs, graph.outputs, strict=True)]
+
+        def where(tasks: Sequence[TaskName | None]) -> tuple[TaskName, ...]:
+            """A node with no task of its own runs with its resource, or on the calling task."""
+            unplaced = [device.task, *holders] if None in tasks else []
+            return tuple(dict.fromkeys([*filter(None, tasks), *unplaced]))
+
+        call = self.new_call(graph.name, device, parts, work, where(graph.touches), where(graph.writes), graph.blocks)
+        call.tasks = tuple(dict.fromkeys((*call.tasks, *graph.tasks)))
+        return self._outputs(call, graph.outputs, [device for _, device in graph.results])
+
+    def _locate(self, call: Call, handle: Handle, dtype: DType) -> Value:
+        device = Device.parse(handle.device())
+        return Value(handle, dtype, handle.shape(), device, self.session.life_of(call, device.task))
+
+    def pack(self, tensors: Sequence[Tensor]) -> PackedTensor:
+        parts = tuple(self._part(self.own(tensor), None) for tensor in tensors)
+        if not parts or len({part.task for part in parts}) < len(parts) or len({part.spec for part in parts}) > 1:
+            raise CallError("a packed tensor takes one tensor from each of some tasks, all of one shape and type")
+
+        def work(call: Call) -> Value:
+            handle = self._context.pack([self.usable(call, part).handle for part in parts])
+            device = Device(self.session.name, handle.device().rpartition("/device:")[2])
+            return parts[0].value._replace(handle=handle, device=device, life=self.session.life)
+
+        return PackedTensor(self, self.session.perform(self.new_call("Packing", None, parts, work)), parts)
+
+    def own(self, operand: Operand) -> Tensor:
+        """The operand as a tensor of this session. A literal is copied now, so later changes to it do not count."""
+        if isinstance(operand, Literal):
+            handle = Handle.from_array(self._context.pointer, *operand)
+            value = Value(handle, operand.element_type, operand.array.shape, self.session.home, self.session.life)
+            return Tensor(self, value.dtype, value.device, value)
+        if operand.engine is self:
+            return operand
+        if operand.client is self.client:
+            message = f"This value lived on {operand.task}, and was lost when the client left its cluster."
+            raise RemoteError(message, Code.FAILED_PRECONDITION, operand.task)
+        raise CallError("this value belongs to another client; share a variable by its shared_name, or pass .numpy()")
+
+    @staticmethod
+    def _part(tensor: Tensor, device: Device | None) -> Tensor:
+        if not isinstance(tensor, PackedTensor):
+            return tensor
+        for part in tensor.parts:
+            if len(tensor.parts) == 1 or (device and part.task == device.task):
+                return part
+        raise CallError("a packed tensor has one value on each of its tasks; pick one from .parts")
+
+    def new_call(
+        self,
+        what: str,
+        device: Device | None,
+        tensors: Sequence[Tensor],
+        work: Callable[[Call], Any],
+        touches: tuple[TaskName, ...] = (),
+        writes: tuple[TaskName, ...] = (),
+        blocks: bool = False,
+    ) -> Call:
+        task = device.task if device else self.session.name
+        homes = [tensor.task or task for tensor in tensors]
+        if task not in homes:
+            self.session.check_known(task)
+        needs = [producer for tensor in tensors if (producer := tensor.producer)]
+        tasks = tuple(dict.fromkeys([task, *homes]))
+        return Call(what, tasks, work, needs=needs, touches=touches, writes=writes, blocks=blocks)
+
+    def _outputs(self, call: Call, dtypes: Sequence[DType], devices: Sequence[Device | None]) -> list[Tensor]:
+        self.session.submit(call)
+        return [Tensor(self, dtype, devices[index], call, index) for index, dtype in enumerate(dtypes)]
+
+    def usable(self, call: Call, tensor: Tensor) -> Value:
+        value = tensor.value
+        self.session.check_alive(call, value)
+        return value
+
+    def _life_at(self, call: Call, device: Device) -> int:
+        life = self.session.life_of(call, device.task)
+        if device.unit != "CPU:0" and device.path not in self.session.connection.incarnations:
+            raise CallError(f"{device.task} has no {device.unit}; give its job gpus.", task=device.task)
+        return life
+
+    def bring(self, call: Call, tensor: Tensor, device: Device, commit: bool = True) -> Value:
+        value = self.usable(call, tensor)
+        life = self._life_at(call, device)
+        call.focus = device.task if value.device.task == self.session.name else value.device.task
+        if commit:
+            self.session.scheduler.commit(call)
+        return Value(move(self.session.connection, value, device), value.dtype, value.shape, device, life)
+
+    def _download(self, call: Call, value: Value) -> Array:
+        self.session.check_alive(call, value)
+        array = move(self.session.connection, value, self.session.home).view(value.dtype, value.shape)
+        # What came over the wire is the caller's alone, but a local tensor must not change under its handle.
+        return array.copy() if value.device == self.session.home else array
+
+    @staticmethod
+    def _check_readable(dtype: DType) -> None:
+        if dtype.is_opaque:
+            raise CallError(f"a {dtype.name} tensor has no value that NumPy could hold")

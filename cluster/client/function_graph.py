@@ -1,0 +1,160 @@
+"""A FunctionDef with the functions that it calls, and what the client needs to know to run it."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+
+from cluster import protos
+from cluster.errors import CallError
+from cluster.native.dtypes import DType
+from cluster.native.function_faults import FAILING_KERNEL_OP, kernel_label, register_failing_kernel
+from cluster.native.ops import argument_types, effects, op_def
+from cluster.native.shapes import Spec
+from cluster.protos import Proto
+from cluster.topology.faults import AnyFault, FunctionFailure, KernelFailure
+from cluster.topology.names import Device, TaskName, tasks_mentioned
+
+_serial_numbers = itertools.count()
+
+
+@functools.lru_cache(maxsize=4096)
+def _task_of(device: str) -> TaskName | None:
+    return next(iter(tasks_mentioned(device)), None)
+
+
+def _references(node: Proto) -> Iterator[Proto]:
+    """Each attribute value that names a function."""
+    for value in node.attr.values():
+        yield from [value.func] if value.HasField("func") else value.list.func
+
+
+def _copy(message: Proto) -> Proto:
+    duplicate = type(message)()
+    duplicate.CopyFrom(message)
+    return duplicate
+
+
+class FunctionGraph:
+    """In `touches` and `writes`, None stands for nodes that name no task."""
+
+    def __init__(
+        self, main: Proto, library: Sequence[Proto] = (), results: Sequence[tuple[Spec, Device | None]] = ()
+    ) -> None:
+        self.main = main
+        self.library = {function.signature.name: function for function in library}
+        self.name: str = main.signature.name
+        if not all(argument.type for argument in (*main.signature.input_arg, *main.signature.output_arg)):
+            raise CallError(f"the function {self.name} leaves the type of an argument open; give each a type")
+        self.inputs = tuple(DType(argument.type) for argument in main.signature.input_arg)
+        self.outputs = tuple(DType(argument.type) for argument in main.signature.output_arg)
+        self.results = tuple(results) or tuple((Spec(dtype, None), None) for dtype in self.outputs)
+        nodes = (node for function in (main, *library) for node in function.node_def)
+        kinds = dict.fromkeys((node.op, _task_of(node.device)) for node in nodes)
+        placed = [(effects(op), task) for op, task in kinds if op not in self.library]
+        self.tasks = tuple(dict.fromkeys(task for _, task in kinds if task))
+        self.touches = tuple(task for effect, task in placed if effect.stateful)
+        self.writes = tuple(task for effect, task in placed if effect.writes)
+        self.blocks = any(effect.blocks for effect, _ in placed)
+        self._faulted: tuple[object, FunctionGraph | None] = (None, None)
+
+    def renamed(self) -> list[Proto]:
+        """Every function under a name that no other has had, the main one last."""
+        suffix = f"_{next(_serial_numbers)}"
+        functions = [_copy(function) for function in (*self.library.values(), self.main)]
+        for function in functions:
+            function.signature.name += suffix
+            for node in function.node_def if self.library else ():
+                if node.op in self.library:
+                    node.op += suffix
+                for reference in _references(node):
+                    if reference.name in self.library:
+                        reference.name += suffix
+        return functions
+
+    def under_faults(
+        self, faults: Mapping[int, AnyFault], caller: TaskName, input_tasks: Sequence[TaskName | None]
+    ) -> FunctionGraph:
+        """The function in a form that meets the first fault that applies to it, else itself.
+
+        A task runs no graph pass on its share of a function that another task has split up, and none on a
+        function that it has seen before. So the affected node moves into a new function, called on that task.
+        """
+        for fault_id, fault in faults.items():
+            if not isinstance(fault, FunctionFailure):
+                continue
+            names = [argument.name for argument in self.main.signature.input_arg]
+            homes = zip(names, self.inputs, input_tasks, strict=True)
+            resources = {name: task for name, dtype, task in homes if dtype is DType.resource}
+            for position, node in enumerate(self.main.node_def):
+                default = next((resources[name] for name in node.input if name in resources), caller)
+                if self._reaches(node, fault, default, set()):
+                    key, variant = self._faulted
+                    if variant is None or key != (fault_id, position):
+                        variant = self._with_fault(position, fault_id, fault)
+                        self._faulted = ((fault_id, position), variant)
+                    return variant
+        return self
+
+    def _reaches(self, node: Proto, fault: FunctionFailure, default: TaskName | None, seen: set[str]) -> bool:
+        task = _task_of(node.device) or default
+        if task == fault.task and node.op != "NoOp" and fault.node in (None, node.name):
+            return True
+        called = {node.op, *(reference.name for reference in _references(node))} & self.library.keys() - seen
+        inner = (inner for name in called for inner in self.library[name].node_def)
+        return any(self._reaches(other, fault, task, seen | called) for other in inner)
+
+    def _with_fault(self, position: int, fault_id: int, fault: FunctionFailure) -> FunctionGraph:
+        main, library = _copy(self.main), list(self.library.values())
+        node, device = main.node_def[position], Device(fault.task).path
+        if isinstance(fault, KernelFailure):
+            register_failing_kernel(fault_id, fault)
+            failing = main.node_def.add(name=f"{node.name}/fail_kernel", op=FAILING_KERNEL_OP, device=device)
+            failing.attr["_kernel"].s = kernel_label(fault_id).encode()
+            node.input.append(f"^{failing.name}")
+        else:
+            library.append(self._extract(main, node, device))
+        # Even a node whose result is not used must not be pruned away.
+        main.signature.control_output.append("tfcluster_fault")
+        main.control_ret["tfcluster_fault"] = node.name
+        main.signature.is_stateful = True
+        return FunctionGraph(main, library, self.results)
+
+    def _extract(self, main: Proto, node: Proto, device: str) -> Proto:
+        """Turn `node` into a call, on `device`, of the function that is returned."""
+        signature = self.library[node.op].signature if node.op in self.library else op_def(node.op)
+        attrs = {attr.name: attr.default_value for attr in signature.attr} | dict(node.attr)
+        inputs = [dtype for argument in signature.input_arg for dtype in argument_types(argument, attrs)]
+        outputs = {
+            f"{node.name}:{argument.name}:{index}": dtype
+            for argument in signature.output_arg
+            for index, dtype in enumerate(argument_types(argument, attrs))
+        }
+        callee = protos.new(
+            "FunctionDef",
+            signature={
+                "name": f"{self.name}_part",
+                "input_arg": [{"name": f"tfcluster_in{i}", "type": dtype} for i, dtype in enumerate(inputs)],
+                "output_arg": [{"name": f"out{i}", "type": dtype} for i, dtype in enumerate(outputs.values())],
+                "control_output": ["done"],
+                "is_stateful": True,
+            },
+            node_def=[node],
+            ret={f"out{i}": edge for i, edge in enumerate(outputs)},
+            control_ret={"done": node.name},
+            attr={"_noinline": {"b": True}},
+        )
+        callee.node_def[0].input[:] = [argument.name for argument in callee.signature.input_arg]
+        node.op, node.device = "StatefulPartitionedCall", device
+        node.attr.clear()
+        node.ClearField("experimental_type")
+        node.attr["f"].func.name = callee.signature.name
+        for name, dtypes in (("Tin", inputs), ("Tout", outputs.values())):
+            node.attr[name].list.SetInParent()
+            node.attr[name].list.type.extend(dtypes)
+        edges = {edge: f"{node.name}:output:{index}" for index, edge in enumerate(outputs)}
+        for other in main.node_def:
+            other.input[:] = [edges.get(edge, edge) for edge in other.input]
+        main.ret.update({name: edges.get(edge, edge) for name, edge in main.ret.items()})
+        return callee

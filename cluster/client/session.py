@@ -1,0 +1,252 @@
+"""The calls of one client on one cluster: their deadlines, their checks and their errors."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import math
+import secrets
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from cluster.client import connection as connections
+from cluster.client import diagnosis
+from cluster.client.connection import Settings
+from cluster.client.function_registry import FunctionRegistry
+from cluster.client.scheduler import Call, Scheduler, in_background
+from cluster.client.transfer import Value
+from cluster.client.view import ClusterView
+from cluster.errors import Code, RemoteError
+from cluster.native.library import NativeError
+from cluster.topology.names import Device, TaskName
+from cluster.topology.state import ClusterState, State
+
+MAX_PENDING_CALLS = 10_000
+_MAX_UNSEEN_ERRORS = 1000
+_DEATH_NOTICE_SECONDS = 0.5
+_FAILURE_POLL_SECONDS = 0.005
+_STALL_SECONDS = 0.5
+_UPDATE_SECONDS = 10.0
+
+
+class Options(threading.local):
+    """Each thread starts with the client's defaults."""
+
+    def __init__(self, timeout: float | None, asynchronous: bool) -> None:
+        self.timeout = timeout
+        self.asynchronous = asynchronous
+        self.batch: list[Call] | None = None
+
+
+class Session:
+    def __init__(
+        self, view: ClusterView, settings: Settings, scope: Collection[TaskName] | None, options: Options
+    ) -> None:
+        self.view = view
+        self.options = options
+        self.name = settings.name
+        self.home = Device(self.name)
+        self.life = secrets.randbits(63)
+        self.is_closed = False
+        self.scheduler = Scheduler(self._run)
+        self._unseen: dict[BaseException | None, dict[TaskName, int]] = {}
+        self.connection = connections.acquire(settings, view)
+        self.functions = FunctionRegistry(self.connection.context)
+        try:
+            self.connection.open(view, scope)
+            self.perform(Call("Connecting", (self.name,), lambda _: self.connection.follow()))
+        except BaseException:
+            self.close()
+            raise
+
+    def submit(self, call: Call, *, wait: bool = False) -> None:
+        """Start the call, and finish it too unless this thread is asynchronous and `wait` is not set."""
+        if self.is_closed:
+            raise RemoteError(f"{self.name} is closed.", Code.FAILED_PRECONDITION, self.name)
+        asynchronous = self.options.asynchronous and not wait
+        if asynchronous and len(self.scheduler.unsettled) >= MAX_PENDING_CALLS and (oldest := self.scheduler.oldest()):
+            self._await(oldest, self.options.timeout, own=False)
+        self.scheduler.submit(call, asynchronous)
+        if self.options.batch is not None:
+            self.options.batch.append(call)
+        if not asynchronous:
+            self.result(call)
+
+    def perform(self, call: Call) -> Any:
+        self.submit(call, wait=True)
+        return call.result
+
+    def result(self, call: Call) -> Any:
+        if not call.is_done:
+            self._await(call, self.options.timeout, own=not call.is_asynchronous)
+        if call.error:
+            self._unseen.pop(call.error, None)
+            raise copy.copy(call.error)
+        return call.result
+
+    def _await(self, call: Call, timeout: float | None, own: bool) -> None:
+        """Running out of time ends the caller's `own` call. Earlier asynchronous work goes on, unless it blocks."""
+        try:
+            if call.wait(timeout):
+                return
+        except KeyboardInterrupt:
+            if own:
+                self._give_up(call, Code.CANCELLED, "was interrupted", fence=True)
+            raise
+        how = f"did not finish in {self.options.timeout:g} s"
+        state = self.view.state()
+        error = diagnosis.given_up(call, state, self.name, Code.DEADLINE_EXCEEDED, how)
+        blocked = [other for other in (call, *call.needs) if other.blocks and other.is_started]
+        for other in [call, *blocked] if own else blocked:
+            self._give_up(other, Code.DEADLINE_EXCEEDED, how, fence=True)
+        if not own:
+            error.outcome_unknown = True
+            raise error
+
+    def _give_up(self, call: Call, code: Code, how: str, fence: bool) -> None:
+        state = self.view.state()
+        self.scheduler.abandon(call, lambda: diagnosis.given_up(call, state, self.name, code, how), fence=fence)
+
+    def cancel(self, call: Call) -> None:
+        if not call.is_done:
+            self._give_up(call, Code.CANCELLED, "was cancelled", fence=call.cancellation is None)
+
+    def cancel_all(self) -> None:
+        # Latest first, or ending one call would start the next.
+        for call in reversed(self.scheduler.snapshot()):
+            self.cancel(call)
+
+    def wait(self) -> None:
+        timeout = self.options.timeout
+        deadline = None if timeout is None else time.monotonic() + timeout
+        for call in self.scheduler.snapshot():
+            if call.is_asynchronous:
+                self._await(call, None if deadline is None else deadline - time.monotonic(), own=False)
+        first, self._unseen = next(iter(self._unseen), None), {}
+        if first:
+            raise copy.copy(first)
+
+    @property
+    def has_loose_ends(self) -> bool:
+        return bool(self._unseen) or any(call.is_asynchronous for call in self.scheduler.snapshot())
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[list[Call]]:
+        """The calls that this thread makes inside the block."""
+        outer, self.options.batch = self.options.batch, list[Call]()
+        try:
+            yield self.options.batch
+        finally:
+            self.options.batch = outer
+
+    @contextlib.contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """Wait for the calls that this thread makes inside. The first to fail cancels the rest, and is raised."""
+        timeout = self.options.timeout
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        with self.collecting() as calls:
+            try:
+                yield
+                while unfinished := [call for call in calls if not call.is_done or call.error]:
+                    for call in unfinished:
+                        if call.error:
+                            self.result(call)
+                    if not unfinished[0].wait(_FAILURE_POLL_SECONDS) and time.monotonic() > deadline:
+                        self._await(unfinished[0], 0, own=True)
+            finally:
+                for call in reversed(calls):
+                    self.cancel(call)
+                    self._unseen.pop(call.error, None)
+
+    def settle(self) -> None:
+        """Let asynchronous work that was written before a change to the cluster run before it, if it can."""
+        pending = [call for call in self.scheduler.snapshot() if call.is_asynchronous]
+        state = self.view.state() if pending else ClusterState()
+        while pending := [call for call in pending if not call.is_done]:
+            moving = [call for call in pending if call.is_started and not state.trouble(call.tasks, self.name)]
+            if not moving and all(not call.is_done for call in pending):
+                return
+            if moving and not moving[0].wait(_STALL_SECONDS) and all(not call.is_done for call in pending):
+                return
+            time.sleep(len(pending) * 1e-5)
+
+    def follow(self) -> None:
+        """After a change to the cluster. If the update fails, the next call that needs it says why."""
+        if not self.is_closed and self.connection.is_behind(self.view.state()):
+            in_background(self.connection.follow).wait(min(self.options.timeout or _UPDATE_SECONDS, _UPDATE_SECONDS))
+
+    def close(self, leave: bool = False) -> None:
+        """`leave` is for servers that outlive this process's use of them. It costs an update, and so four threads."""
+        if not self.is_closed:
+            self.is_closed = True
+            self.cancel_all()
+            in_background(self.functions.clear).wait(_STALL_SECONDS)
+            if leave:
+                in_background(self.connection.leave).wait(_STALL_SECONDS)
+            connections.release(self.connection)
+
+    def check_known(self, task: TaskName) -> None:
+        if task != self.name:
+            state = self.view.state()
+            if task not in state.tasks or not self.connection.knows(task):
+                raise diagnosis.unknown_task(state, self.connection, task)
+
+    def life_of(self, call: Call, task: TaskName) -> int:
+        """The life in which `task` takes this call, or the error that says why it cannot. On a worker thread."""
+        if task == self.name:
+            return self.life
+        if task not in call.lives:
+            state = self.view.state()
+            if task in state.tasks and not self.connection.has_joined(state, task):
+                self.connection.follow()
+                state = self.view.state()
+            if task not in state.tasks or not self.connection.knows(task):
+                raise diagnosis.unknown_task(state, self.connection, task)
+            if state.tasks[task].state is State.DEAD or not self.connection.has_joined(state, task):
+                raise diagnosis.unreachable(state, self.connection, task)
+            call.lives[task] = state.tasks[task].life
+        return call.lives[task]
+
+    def check_alive(self, call: Call, value: Value) -> None:
+        """TensorFlow must never get a handle whose task is gone: it may crash, hang, or give an empty tensor."""
+        task = value.device.task
+        if task != self.name and call.lives.get(task) != value.life:
+            state = self.view.state()
+            if task not in state.tasks or state.tasks[task].life != value.life:
+                raise diagnosis.stale_handle(state, task, value.life)
+        if self.life_of(call, task) != value.life:
+            raise diagnosis.stale_handle(self.view.state(), task, value.life)
+
+    def _run(self, call: Call) -> Any:
+        try:
+            for need in call.needs:
+                if need.error:
+                    raise need.error
+            if self._unseen and call.touches and not (call.is_asynchronous and call.writes):
+                self._raise_unseen_write_error(call)
+            return self._attempt(call)
+        except RemoteError as error:
+            if call.is_asynchronous and not call.is_done and len(self._unseen) < _MAX_UNSEEN_ERRORS:
+                state = self.view.state()
+                written = {task: state.tasks[task].life for task in call.writes if task in state.tasks}
+                self._unseen[error] = self._unseen.get(error, {}) | written
+            raise
+
+    def _raise_unseen_write_error(self, call: Call) -> None:
+        """A read must not pass for fresh when a write before it failed unnoticed."""
+        state = self.view.state()
+        for error, written in list(self._unseen.items()):
+            if error and any(t in state.tasks and written.get(t) == state.tasks[t].life for t in call.touches):
+                raise error
+
+    def _attempt(self, call: Call) -> Any:
+        work: Callable[[Call], Any] = call.work or (lambda _: None)
+        try:
+            return work(call)
+        except NativeError as error:
+            state = self.view.state()
+            if not call.is_done and diagnosis.is_unexplained(call, error, state, self.name):
+                state = self.view.await_change(state.version, _DEATH_NOTICE_SECONDS)
+            raise diagnosis.failed(call, error, state, self.name) from None

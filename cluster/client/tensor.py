@@ -1,0 +1,130 @@
+"""A tensor on some task."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from cluster.client.scheduler import Call
+from cluster.client.transfer import Value
+from cluster.native.dtypes import Array, DType
+from cluster.native.shapes import Shape, Spec
+from cluster.topology.names import Device, TaskName
+
+if TYPE_CHECKING:
+    from cluster.client.client import Client
+    from cluster.client.eager import Eager
+
+
+class Tensor:
+    """Frees its memory on the task when it is dropped. An asynchronous one may not be computed yet."""
+
+    __slots__ = ("_index", "_placement", "_source", "element_type", "engine")
+
+    def __init__(self, engine: Eager, dtype: DType, placement: Device | None, source: Call | Value, index: int = 0):
+        self.engine = engine
+        self.element_type = dtype
+        self._placement = placement
+        self._source = source
+        self._index = index
+
+    @property
+    def client(self) -> Client:
+        return self.engine.client
+
+    @property
+    def producer(self) -> Call | None:
+        """The call that computes this tensor, until it has succeeded."""
+        source = self._source
+        if isinstance(source, Call) and source.is_done and not source.error:
+            # Letting go of the call lets go of its other outputs.
+            source = self._source = source.result[self._index]
+        return source if isinstance(source, Call) else None
+
+    @property
+    def value(self) -> Value:
+        if call := self.producer:
+            self._source = self.engine.session.result(call)[self._index]
+        assert isinstance(self._source, Value)
+        return self._source
+
+    @property
+    def placement(self) -> Device | None:
+        """Where it is, or will be, without waiting if that is known."""
+        return self._placement if self._placement and self.producer else self.value.device
+
+    @property
+    def parts(self) -> tuple[Tensor, ...]:
+        """What a packed tensor is made of; for any other, the tensor itself."""
+        return (self,)
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(self.element_type, self.value.shape)
+
+    @property
+    def task(self) -> TaskName | None:
+        return self.placement and self.placement.task
+
+    @property
+    def device(self) -> str:
+        return self.value.device.path
+
+    @property
+    def shape(self) -> Shape:
+        return self.spec.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.element_type.numpy
+
+    def to(self, task: object) -> Tensor:
+        """A copy on another task. The bytes go straight from one to the other."""
+        return self.client.engine.copy(self, Device.parse(task))
+
+    def numpy(self) -> Any:
+        """The value: an array, or a NumPy scalar or bytes where the shape is empty."""
+        array = self.engine.fetch(self)
+        return array if array.ndim else array[()]
+
+    def wait(self) -> Tensor:
+        """Wait until the tensor is computed, and raise the error if that failed."""
+        _ = self.value
+        return self
+
+    def cancel(self) -> None:
+        """Cancel the asynchronous call that computes this tensor, if it has not finished."""
+        if call := self.producer:
+            self.engine.session.cancel(call)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.numpy(), dtype)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return np.asarray(self).__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return np.empty(0).__dlpack_device__()
+
+    def __bool__(self) -> bool:
+        return bool(self.numpy())
+
+    def __repr__(self) -> str:
+        if call := self.producer:
+            return f"<Tensor {self.element_type.name} from {call.what}: {'failed' if call.error else 'pending'}>"
+        return f"<Tensor {self.element_type.name} {self.shape} on {self.task}>"
+
+
+class PackedTensor(Tensor):
+    """One tensor from each of several tasks, passed to a function as one. Each op there gets its own task's."""
+
+    __slots__ = ("_parts",)
+
+    def __init__(self, engine: Eager, packed: Value, parts: tuple[Tensor, ...]) -> None:
+        super().__init__(engine, packed.dtype, packed.device, packed)
+        self._parts = parts
+
+    @property
+    def parts(self) -> tuple[Tensor, ...]:
+        return self._parts

@@ -1,0 +1,101 @@
+"""The `tfcluster` command: finds the subcommand, and turns errors into exit statuses."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+import cluster
+from cluster.errors import ClusterError, ConfigError, StartError, unknown
+from cluster.installation import require_linux
+from cluster.report.summary import printable
+
+FAILED, BAD_INPUT, COULD_NOT_START = 1, 2, 3
+_VERBS = (
+    *("add", "remove", "replace", "restart", "kill", "pause", "resume", "fail-graph-pass", "fail-kernel"),
+    *("partition", "delay", "limit-bandwidth", "reset-connections", "fail-rpc", "heal", "undo"),
+)
+# Each module loads only when one of its commands is used.
+_SECTIONS = {
+    "Scenarios": {"run": "scenarios", "check": "scenarios", "chaos": "scenarios", "schema": "scenarios"},
+    "Programs": {"launch": "programs", "exec": "programs"},
+    "Clusters": {"up": "up", "ls": "running", "ps": "running", "logs": "running", "down": "running"},
+    "Membership and faults": dict.fromkeys(_VERBS, "verbs"),
+    "Definitions": {"spec": "definitions"},
+    "This machine": {"doctor": "doctor", "completion": "doctor"},
+}
+_MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if (name := cmd_name.replace("_", "-")) not in _MODULES:
+            if ctx.resilient_parsing or name.startswith("-"):
+                return None
+            raise ConfigError(unknown("command", cmd_name, _MODULES))
+        commands = importlib.import_module(f"cluster.commands.{_MODULES[name]}").COMMANDS
+        return next(command for command in commands if command.name == name)  # type: ignore[no-any-return]
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, names in _SECTIONS.items():
+            commands = filter(None, (self.get_command(ctx, name) for name in names))
+            with formatter.section(title):
+                formatter.write_dl([(str(command.name), command.get_short_help_str(100)) for command in commands])
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(cluster.__version__, prog_name="tfcluster")
+def tfcluster() -> None:
+    """Start real TensorFlow clusters, run work on them, and break them on purpose."""
+
+
+class _Interrupted(KeyboardInterrupt):
+    signal_number = int(signal.SIGINT)
+
+
+def _interrupt(number: int, _frame: object) -> NoReturn:
+    _Interrupted.signal_number = number
+    raise _Interrupted
+
+
+def complain(error: ClusterError) -> int:
+    """Print the error, and return its exit status."""
+    click.echo(f"{click.style('error:', fg='red')} {printable(str(error))}", err=True)
+    return BAD_INPUT if isinstance(error, ConfigError) else COULD_NOT_START if isinstance(error, StartError) else FAILED
+
+
+def _run() -> int:
+    try:
+        require_linux()
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            # Under nohup, a hang-up stays ignored.
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, _interrupt)
+        return tfcluster.main(prog_name="tfcluster", standalone_mode=False) or 0
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except ClusterError as error:
+        return complain(error)
+    except (click.Abort, KeyboardInterrupt):
+        return 128 + _Interrupted.signal_number
+
+
+def main() -> NoReturn:
+    # This process does no linear algebra, and NumPy's threads would spin while TensorFlow loads.
+    os.putenv("OPENBLAS_NUM_THREADS", "1")
+    status = _run()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    # All is stopped by now, and tearing down the interpreter and TensorFlow would only take time.
+    os._exit(status)

@@ -1,0 +1,91 @@
+"""Options that several commands share."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from cluster.control import registry
+from cluster.errors import ConfigError
+from cluster.topology.config import ClusterConfig
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _all(*decorators: Callable[[F], F]) -> Callable[[F], F]:
+    return lambda command: functools.reduce(lambda inner, decorate: decorate(inner), reversed(decorators), command)
+
+
+def complete_name(_context: click.Context, _parameter: click.Parameter, prefix: str) -> list[str]:
+    return [name for name in registry.running() if name.startswith(prefix)]
+
+
+def complete_task(context: click.Context, _parameter: click.Parameter, prefix: str) -> list[str]:
+    from cluster.control.cluster import Cluster
+
+    try:
+        return [task for task in Cluster.attach(context.params.get("name")).tasks if task.startswith(prefix)]
+    except ConfigError:
+        return []
+
+
+config_argument = click.argument("config", required=False, type=click.Path())
+jobs_option = click.option(
+    "-j", "--job", "jobs", multiple=True, metavar="JOB=COUNT", help="A job and its size. Repeatable."
+)
+name_option = click.option("--name", shell_complete=complete_name, help="Which cluster, if several are running.")
+in_process_option = click.option(
+    "--in-process", is_flag=True, default=None, help="Run the servers as threads of this process."
+)
+log_dir_option = click.option(
+    "--log-dir", type=click.Path(file_okay=False), help="Keep the tasks' logs in this folder."
+)
+placement_options: Any = _all(
+    click.option(
+        "--network", metavar="KIND", help="direct, proxied (for network faults) or trusted (open to other hosts)."
+    ),
+    click.option("--host", "hosts", multiple=True, metavar="HOST", help="Run tasks there, through ssh. Repeatable."),
+    click.option("--slurm", is_flag=True, default=None, help="Run tasks on the nodes of this Slurm allocation."),
+)
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value}
+
+
+def load_config(path: str | None, jobs: tuple[str, ...], default: str | None = None, **options: Any) -> ClusterConfig:
+    """From a file, -j, or else TF_CONFIG. Beside a file, -j replaces or adds jobs."""
+    config = ClusterConfig.from_file(path) if path else None
+    if jobs and config:
+        added = ClusterConfig.from_job_options(jobs).to_plain()["jobs"]
+        plain = config.to_plain()
+        for name, tasks in added.items():
+            settings = plain["jobs"].get(name)
+            plain["jobs"][name] = (
+                settings | {"tasks": tasks} if isinstance(settings, dict) and "tasks" in settings else tasks
+            )
+        config = ClusterConfig.from_options(**plain)
+    elif jobs or (default and not config):
+        config = ClusterConfig.from_job_options(jobs or [str(default)])
+    elif not config:
+        if not os.environ.get("TF_CONFIG"):
+            raise ConfigError("say which jobs to start: -j worker=2, a config file, or TF_CONFIG in the environment")
+        config = ClusterConfig.from_tf_config(os.environ["TF_CONFIG"])
+    return config.with_options(**given(options))
+
+
+def check_writable(*paths: str | None) -> None:
+    """Before the work, so that its results are not lost at the end."""
+    for path in filter(None, paths):
+        try:
+            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+        except OSError as error:
+            raise ConfigError(f"cannot write {path}: {error.strerror}") from None
+        if os.path.isdir(path) or not os.access(
+            path if os.path.exists(path) else os.path.dirname(path) or ".", os.W_OK
+        ):
+            raise ConfigError(f"cannot write {path}")

@@ -1,0 +1,133 @@
+"""launch and exec."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from typing import Any
+
+import click
+
+from cluster.commands import options
+from cluster.control.cluster import Cluster
+from cluster.control.named import ANY_NAME
+from cluster.errors import ConfigError
+from cluster.events import Event, History, TaskEvent
+from cluster.report import terminal
+from cluster.report.summary import printable
+from cluster.topology import definitions
+from cluster.topology.config import LOOPBACK
+from cluster.topology.names import TaskName
+
+_PASS_ON_THE_REST = {"allow_interspersed_args": False}
+_LAUNCH_LOGS_KEPT = 20
+_LAUNCH_LOG_SECONDS = 86400
+
+
+def _new_log_folder() -> str:
+    """Folders go once they are a day old and there are enough newer ones."""
+    import platformdirs
+
+    root = platformdirs.user_log_path("tfcluster")
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        for folder in sorted(root.glob("launch-*"))[:-_LAUNCH_LOGS_KEPT]:
+            if all(time.time() - log.stat().st_mtime > _LAUNCH_LOG_SECONDS for log in folder.glob("*")):
+                shutil.rmtree(folder, ignore_errors=True)
+        return tempfile.mkdtemp(prefix=time.strftime("launch-%Y%m%d-%H%M%S-"), dir=root)
+    except OSError as error:
+        raise ConfigError(f"cannot keep logs in {root} ({error.strerror}); give --log-dir") from None
+
+
+def _show_line(task: str, line: str, is_stdout: bool) -> None:
+    # A progress bar redraws its line, and what it last drew is what a terminal would show.
+    click.echo(f"[{task}] {printable(click.unstyle(line.rpartition(chr(13))[2]))}", err=not is_stdout)
+
+
+def _show_restart(event: Event) -> None:
+    if isinstance(event, TaskEvent) and event.change == "blamed":
+        click.echo(printable(f"tfcluster: {terminal.describe(event)}"), err=True)
+
+
+@click.command(context_settings=_PASS_ON_THE_REST)
+@options.jobs_option
+@click.option("--config", type=click.Path(), help="Take the jobs from a file.")
+@click.option("--serve", multiple=True, metavar="JOB", help="Give this job plain servers instead. Repeatable.")
+@click.option("-m", "module", is_flag=True, help="SCRIPT is a module, as in python -m.")
+@click.option("--no-fork", is_flag=True, help="Load TensorFlow in each task, and allow any command as SCRIPT.")
+@click.option("--max-restarts", type=click.IntRange(0), default=0, metavar="N", help="Restart after up to N failures.")
+@click.option(
+    "--restart", default="group", metavar="WHAT", help="group (the default) or task: what a failure restarts."
+)
+@click.option("--timeout", metavar="DURATION", help="Then print every task's Python stack, and fail.")
+@click.option("--name", help="The name by which other commands reach the cluster.")
+@options.log_dir_option
+@options.placement_options
+@click.argument("script", type=click.Path())
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+def launch(
+    jobs: tuple[str, ...],
+    config: str | None,
+    script: str,
+    args: tuple[str, ...],
+    no_fork: bool,
+    name: str | None,
+    log_dir: str | None,
+    network: str | None,
+    hosts: tuple[str, ...],
+    slurm: bool | None,
+    **settings: Any,
+) -> None:
+    """Run a script on each task, with its TF_CONFIG."""
+    cluster_config = options.load_config(config, jobs, network=network, hosts=hosts, slurm=slurm)
+    folder = log_dir or _new_log_folder()
+    began = time.monotonic()
+    cluster = Cluster(cluster_config, name=name or ANY_NAME, log_dir=folder, history=History(_show_restart))
+    try:
+        run = cluster.launch(script, args, fork=not no_fork, output=_show_line, **settings)
+        finished = run.wait()
+        lines = [f"{len(finished)} task{'s' * (len(finished) != 1)} finished in {time.monotonic() - began:.1f} s"]
+        lines += [f"restarted because {setback}" for setback in run.setbacks]
+        click.echo(printable("\n".join(f"tfcluster: {line}" for line in lines)), err=True)
+    finally:
+        cluster.stop()
+        if os.path.isdir(folder) and os.listdir(folder):
+            click.echo(f"tfcluster: logs are in {folder}", err=True)
+        elif not log_dir:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+@click.command("exec", context_settings=_PASS_ON_THE_REST)
+@options.name_option
+@click.option("--as", "role", metavar="TASK", help="Default: chief:0 if the cluster has a ps job, else localhost:0.")
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+def execute(name: str | None, role: str | None, command: tuple[str, ...]) -> None:
+    """Run a command with the TF_CONFIG of a running cluster."""
+    from cluster.native.settings import server_variables
+    from cluster.network.keeper import PortKeeper
+
+    with Cluster.attach(name) as cluster:
+        state = cluster.state
+    jobs = {task.job for task in state.tasks}
+    task = TaskName.parse(role or ("chief:0" if "ps" in jobs and "chief" not in jobs else "localhost:0"))
+    if task in state.tasks:
+        raise ConfigError(f"the cluster serves {task} itself; give --as a name of the command's own")
+    # TensorFlow starts a server in every client. Listed here, it gets a port that is kept to loopback.
+    keeper = PortKeeper()
+    keeper.socket.set_inheritable(True)
+    tf_config = definitions.tf_config({**state.addresses, task: f"{LOOPBACK}:{keeper.port}"}, task)
+    env = {"GRPC_FAIL_FAST": "use_caller", **os.environ, **server_variables(os.environ, task)}
+    sys.stdout.flush()
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], command, env | {"TF_CONFIG": json.dumps(tf_config)})
+    except OSError as error:
+        raise ConfigError(f"cannot run {command[0]}: {error.strerror}") from None
+
+
+COMMANDS = (launch, execute)

@@ -1,0 +1,124 @@
+"""ls, ps, logs and down."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import time
+from typing import Any
+
+import click
+
+from cluster.commands import options
+from cluster.control import registry
+from cluster.control.cluster import Cluster
+from cluster.control.logs import LogReader
+from cluster.errors import ClusterError
+from cluster.report.summary import printable
+from cluster.report.terminal import table
+from cluster.topology import definitions
+from cluster.topology.names import known_group
+from cluster.topology.state import State, Task
+
+_FOLLOW_SECONDS = 0.05
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def describe_cluster(cluster: Cluster) -> dict[str, Any]:
+    state = cluster.state
+    tasks = [
+        {"task": task.name, "address": task.address, "pid": task.pid, "state": task.state}
+        | ({"host": task.host} if task.host else {})
+        for task in state.tasks.values()
+    ]
+    return {"name": cluster.name, "cluster": definitions.cluster_dict(state.addresses), "tasks": tasks}
+
+
+def _memory(task: Task) -> int | None:
+    """The proportional set size, which counts the library that all tasks share only once."""
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        if task.state is not State.DEAD and not task.host:
+            return int(psutil.Process(task.pid).memory_full_info().pss)
+    return None
+
+
+def task_table(cluster: Cluster, with_usage: bool = False) -> str:
+    state = cluster.state
+    has_hosts = any(task.host for task in state.tasks.values())
+    rows = [["TASK", "STATE", "ADDRESS", *["HOST"] * has_hosts, "PID", *["MEMORY", "FAULTS"] * with_usage]]
+    for task in state.tasks.values():
+        rows.append([task.name, task.state, task.address, *[task.host or "-"] * has_hosts, str(task.pid or "-")])
+        if with_usage:
+            notes = [str(fault) for fault in state.faults.values() if task.name in fault.tasks]
+            notes += [f"it {task.ending}"] * (task.state is State.DEAD)
+            rows[-1] += [f"{memory / 1e6:.0f} MB" if (memory := _memory(task)) else "-", "; ".join(notes) or "-"]
+    return table(rows)
+
+
+@click.command()
+@_json_option
+def ls(as_json: bool) -> None:
+    """List your running clusters."""
+    found = []
+    for name in registry.running():
+        # It may have stopped since it was listed.
+        with contextlib.suppress(ClusterError), Cluster.attach(name) as cluster:
+            found.append(describe_cluster(cluster))
+    rows = [["NAME", "JOBS", "RUNNING"]]
+    for entry in found:
+        running = sum(task["state"] == State.RUNNING for task in entry["tasks"])
+        jobs = " ".join(f"{job}={len(tasks)}" for job, tasks in entry["cluster"].items())
+        rows.append([entry["name"], jobs, f"{running} of {len(entry['tasks'])}"])
+    if as_json or found:
+        click.echo(json.dumps(found) if as_json else table(rows))
+    else:
+        click.echo("No cluster is running.", err=True)
+
+
+@click.command()
+@options.name_option
+@_json_option
+def ps(name: str | None, as_json: bool) -> None:
+    """Show each task's state, address, pid, memory and faults."""
+    with Cluster.attach(name) as cluster:
+        if not as_json:
+            click.echo(task_table(cluster, with_usage=True))
+            return
+        description, tasks, faults = describe_cluster(cluster), cluster.tasks, cluster.faults
+        for entry in description["tasks"]:
+            entry["memory"] = _memory(tasks[entry["task"]])
+            entry["faults"] = [str(fault) for fault in faults if entry["task"] in fault.tasks]
+        click.echo(json.dumps(description))
+
+
+@click.command()
+@click.argument("tasks", nargs=-1, shell_complete=options.complete_task)
+@options.name_option
+@click.option("-f", "--follow", is_flag=True, help="Keep printing until the cluster stops.")
+def logs(tasks: tuple[str, ...], name: str | None, follow: bool) -> None:
+    """Print the logs of some tasks or jobs, or of all."""
+    with Cluster.attach(name) as cluster:
+        chosen, reader = known_group(tasks, cluster.state.tasks) if tasks else None, LogReader()
+        while not (state := cluster.state).stopped:
+            for task in state.tasks.values():
+                prefix = "" if chosen == (task.name,) else f"[{task.name}] "
+                files = task.log_files if chosen is None or task.name in chosen else ()
+                for _, line in reader.new_lines(files, complete=not follow):
+                    click.echo(prefix + printable(line))
+            if not follow:
+                return
+            time.sleep(_FOLLOW_SECONDS)
+
+
+@click.command()
+@options.name_option
+def down(name: str | None) -> None:
+    """Stop a cluster, and wait until it is gone."""
+    cluster = Cluster.attach(name)
+    cluster.down()
+    click.echo(f"The cluster {cluster.name!r} is down.", err=True)
+
+
+COMMANDS = (ls, ps, logs, down)

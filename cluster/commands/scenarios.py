@@ -1,0 +1,197 @@
+"""run, check, chaos and schema."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from cluster.commands import options
+from cluster.commands.main import FAILED, complain
+from cluster.errors import ConfigError, StartError
+from cluster.events import History
+from cluster.report.summary import printable
+from cluster.report.terminal import ScenarioPrinter
+
+if TYPE_CHECKING:
+    from cluster.scenario.scenario import Scenario
+
+_report_option = click.option("--report", type=click.Path(), metavar="F.html", help="Write a timeline page.")
+
+
+@contextlib.contextmanager
+def _loading_tensorflow(forks: bool) -> Iterator[None]:
+    """Load TensorFlow here and in the fork server at once, while this thread goes on importing."""
+    import threading
+
+    from cluster.hosts.forker import keep_warm
+
+    with keep_warm(load=forks):
+        from cluster.native.library import warm_up
+
+        def load() -> None:
+            # If this fails, so will the first real use, which reports it.
+            with contextlib.suppress(StartError):
+                warm_up()
+
+        import grpc  # noqa: F401
+        import numpy  # noqa: F401
+
+        threading.Thread(target=load, daemon=True).start()
+        yield
+
+
+def _write_reports(history: History, junit: str | None, report: str | None) -> None:
+    if junit:
+        from cluster.report.junit import to_junit
+
+        Path(junit).write_text(to_junit(history.events), "utf-8")
+    if report:
+        from cluster.report.timeline import to_html
+
+        Path(report).write_text(to_html(history.events), "utf-8")
+
+
+@click.command()
+@click.argument("files", nargs=-1, required=True, type=click.Path(), metavar="FILE...")
+@options.in_process_option
+@click.option("--async", "asynchronous", is_flag=True, help="Do not wait for a step until its result is needed.")
+@click.option("--json", "as_json", is_flag=True, help="Print the results as one JSON document.")
+@click.option("--junit", type=click.Path(), metavar="F", help="Write JUnit XML.")
+@_report_option
+@click.option(
+    "--cluster", "name", shell_complete=options.complete_name, metavar="NAME", help="Use this running cluster."
+)
+@options.log_dir_option
+@options.placement_options
+def run(
+    files: tuple[str, ...],
+    asynchronous: bool,
+    as_json: bool,
+    junit: str | None,
+    report: str | None,
+    name: str | None,
+    log_dir: str | None,
+    **settings: Any,
+) -> int:
+    """Run scenarios, each on a cluster of its own."""
+    settings = options.given(settings)
+    if name and (settings or log_dir):
+        raise ConfigError("--cluster uses a cluster as it is, so options for starting one do not apply")
+    for output in filter(None, (junit, report)):
+        if os.path.realpath(output) in map(os.path.realpath, files):
+            raise ConfigError(f"{output} is a scenario, and would be overwritten")
+    with _loading_tensorflow(forks=not (name or settings.keys() - {"network"})), contextlib.ExitStack() as stack:
+        from cluster.control.cluster import Cluster
+        from cluster.scenario.runner import run_scenario
+
+        cluster = stack.enter_context(Cluster.attach(name)) if name else None
+        scenarios = [_load(path, cluster, **settings) for path in files]
+        for scenario in scenarios:
+            if not scenario.entries:
+                raise ConfigError(f"{scenario.file}: it has no steps; to start its cluster, use: tfcluster up")
+        options.check_writable(junit, report)
+        history, status = History(ScenarioPrinter(quiet=as_json)), 0
+        try:
+            for number, scenario in enumerate(scenarios, 1):
+                logs = os.path.join(log_dir, str(number)) if log_dir and len(files) > 1 else log_dir
+                try:
+                    ok = run_scenario(scenario, history, asynchronous=asynchronous, cluster=cluster, log_dir=logs)
+                    status = max(status, 0 if ok else FAILED)
+                except StartError as error:
+                    status = complain(error)
+        finally:
+            _write_reports(history, junit, report)
+            if as_json:
+                from cluster.report.json_report import to_json
+
+                click.echo(to_json(history.events))
+    return status
+
+
+def _load(path: str, *arguments: Any, **settings: Any) -> Scenario:
+    from cluster.scenario.scenario import Scenario
+
+    return Scenario.load(path, *arguments, **settings)
+
+
+@click.command()
+@click.argument("files", nargs=-1, required=True, type=click.Path(), metavar="FILE...")
+@options.in_process_option
+def check(files: tuple[str, ...], in_process: bool | None) -> int:
+    """Check configs and scenarios without starting anything."""
+    status = 0
+    for path in files:
+        try:
+            scenario = _load(path, in_process=in_process or None)
+        except ConfigError as error:
+            status = complain(error)
+        else:
+            jobs = " ".join(f"{name}={len(job.tasks)}" for name, job in scenario.config.jobs.items())
+            click.echo(printable(f"{path}: ok ({jobs}; {len(scenario.entries)} steps)"))
+    return status
+
+
+@click.command()
+@options.config_argument
+@options.jobs_option
+@click.option("--seed", type=int, help="The same seed makes the same steps. Default: a random one.")
+@click.option("--steps", type=click.IntRange(1, 100_000), default=200, show_default=True)
+@click.option(
+    "--save", type=click.Path(), metavar="F", help="Write the run as a scenario. A violation is always saved."
+)
+@_report_option
+@options.in_process_option
+@options.placement_options
+def chaos(
+    config: str | None,
+    jobs: tuple[str, ...],
+    seed: int | None,
+    steps: int,
+    save: str | None,
+    report: str | None,
+    **settings: Any,
+) -> int:
+    """Run random work under random faults, checked against a model."""
+    cluster_config = options.load_config(config, jobs, "worker=2,ps=1", **settings)
+    cluster_config.check_runnable()
+    if config and os.path.realpath(config) in map(os.path.realpath, filter(None, (save, report))):
+        raise ConfigError(f"{config} is the config, and would be overwritten")
+    options.check_writable(save, report)
+    seed = int.from_bytes(os.urandom(3)) if seed is None else seed
+    with _loading_tensorflow(forks=not cluster_config.in_process):
+        from cluster.scenario.chaos.explore import shrink, try_script
+        from cluster.scenario.chaos.script import endless_script
+
+        history = History(ScenarioPrinter(every_step=False))
+        try:
+            trial = try_script(
+                cluster_config, endless_script(cluster_config, seed), steps, f"chaos seed {seed}", history
+            )
+        finally:
+            _write_reports(history, None, report)
+        save = save or (None if trial.ok else f"chaos-{seed}.yaml")
+        try:
+            if not trial.ok:
+                trial = shrink(trial, lambda length: click.echo(f"shrunk to {length} steps", err=True))
+        finally:
+            if save:
+                Path(save).write_text(trial.to_yaml(), "utf-8")
+                click.echo(f"Saved {len(trial.steps)} steps. Replay them with: tfcluster run {save}")
+    return 0 if trial.ok else FAILED
+
+
+@click.command()
+def schema() -> None:
+    """Print the JSON Schema of configs and scenarios, for editors."""
+    from cluster.scenario.schema import schema
+
+    click.echo(json.dumps(schema(), indent=1))
+
+
+COMMANDS = (run, check, chaos, schema)

@@ -1,0 +1,44 @@
+"""A command for each membership and fault verb, made from the step of the same name."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from cluster.commands import options
+from cluster.control.cluster import Cluster
+from cluster.scenario.cluster_steps import CLUSTER_STEPS, ClusterStep
+from cluster.scenario.step import Group, Place
+from cluster.topology.fields import fields_of
+from cluster.topology.state import Task
+
+_HELP = {
+    "signal": "By name or number. Default: KILL.",
+    "code": "The status code to fail with.",
+    "message": "The error's text.",
+    "node": "Fail only functions with a node of this name on the task.",
+    "one_way": "Only from SOURCE to TARGET.",
+    "method": "Such as RecvTensor or Enqueue. Default: all that carry work.",
+    "times": "How many to fail. Default: all.",
+    "nth": "The first to fail, counting from 1.",
+}
+
+
+def _command(kind: type[ClusterStep]) -> click.Command:
+    @options.name_option
+    def act(name: str | None, **fields: Any) -> None:
+        step = kind.parse(fields)
+        with Cluster.attach(name) as cluster:
+            if isinstance(task := step.apply(cluster), Task):
+                click.echo(f"{task.name} {task.address}")
+
+    for key, field in reversed(fields_of(kind).items()):
+        if field.required:
+            click.argument(key, shell_complete=options.complete_task if field.type in (Place, Group) else None)(act)
+        elif key != "name":
+            click.option(f"--{key.replace('_', '-')}", is_flag=field.type is bool, default=None, help=_HELP[key])(act)
+    return click.command(kind.verb().replace("_", "-"), help=kind.__doc__)(act)
+
+
+COMMANDS = tuple(map(_command, CLUSTER_STEPS))

@@ -1,0 +1,1 @@
+"""The life of a cluster: start, membership, faults, programs and names."""

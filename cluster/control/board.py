@@ -1,0 +1,25 @@
+"""The current state of a cluster, which any thread may read or wait on."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from cluster.topology.state import ClusterState
+
+
+class Board:
+    def __init__(self) -> None:
+        self.state = ClusterState()
+        self.changed = threading.Condition()
+
+    def publish(self, **changes: Any) -> None:
+        with self.changed:
+            self.state = dataclasses.replace(self.state, version=self.state.version + 1, **changes)
+            self.changed.notify_all()
+
+    def wait_for(self, condition: Callable[[], object], timeout: float | None) -> bool:
+        with self.changed:
+            return bool(self.changed.wait_for(condition, timeout))

@@ -1,0 +1,414 @@
+"""Cluster: the one interface to a running cluster, for Python, scenarios and commands alike."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
+
+from cluster.control import logs
+from cluster.control.fault import Fault
+from cluster.errors import ClusterError, Code, ConfigError, ProgramError, unknown
+from cluster.events import Event, History
+from cluster.installation import require_linux
+from cluster.topology import definitions, faults
+from cluster.topology.config import ClusterConfig
+from cluster.topology.fields import ByteRate, Duration, Signal
+from cluster.topology.names import TaskName, known_group, known_task
+from cluster.topology.state import ClusterState, State, Task
+
+if TYPE_CHECKING:
+    from cluster.client.attachment import Attachment
+    from cluster.client.client import Client
+    from cluster.client.session import Session
+    from cluster.client.view import ClusterView
+    from cluster.control.named import Publication
+    from cluster.control.owner import Owner
+    from cluster.control.run import Run
+    from cluster.hosts.host import Preload
+    from cluster.protos import Proto
+
+T = TypeVar("T")
+_LOG_POLL_SECONDS = 0.002
+
+
+class _Tasks(dict[str, Task]):
+    """Also answers to TensorFlow's spelling of a task."""
+
+    def __missing__(self, key: object) -> Task:
+        if (name := TaskName.parse(key)) not in self:
+            raise KeyError(unknown("task", name, self))
+        return self[name]
+
+
+class Cluster:
+    """Real TensorFlow servers. It starts on `with` or on first use, and `stop` leaves no process behind.
+
+    `jobs` gives each job a count, a list of addresses, a mapping from index to address, or a mapping with `tasks`
+    and any of `env`, `threads`, `gpus` and `hosts`. With a `name`, other processes can attach to the cluster.
+    Logs are kept in `log_dir` if one is given, and otherwise go with the cluster.
+
+    Bad input raises ConfigError, and a task that cannot start raises StartError.
+    """
+
+    def __init__(
+        self,
+        jobs: Mapping[str, Any] | ClusterConfig,
+        *,
+        in_process: bool | None = None,
+        network: str | None = None,
+        hosts: Sequence[Any] | None = None,
+        slurm: bool | None = None,
+        name: str | None = None,
+        log_dir: str | os.PathLike[str] | None = None,
+        history: History | None = None,
+    ) -> None:
+        require_linux()
+        config = jobs if isinstance(jobs, ClusterConfig) else ClusterConfig.from_options(jobs=jobs)
+        self.config = config.with_options(in_process=in_process, network=network, hosts=hosts, slurm=slurm)
+        self.config.check_runnable()
+        self.name = name
+        self._log_dir = None if log_dir is None else os.fspath(log_dir)
+        self._history = history or History()
+        self._started: Owner | None = None
+        self._is_attached = False
+        self._publication: Publication | None = None
+        self._attachment: Attachment | None = None
+        self._sessions: list[Session] = []
+        self._log_readers: dict[TaskName, logs.LogReader] = {}
+        self._run: Run | None = None
+        self._lock = threading.RLock()
+        self._pid = os.getpid()
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str], **options: Any) -> Self:
+        """From a config, a scenario or a TF_CONFIG, in YAML or JSON."""
+        return cls(ClusterConfig.from_file(path), **options)
+
+    @classmethod
+    def from_tf_config(cls, tf_config: str | Mapping[str, Any] | None = None, **options: Any) -> Self:
+        """With the jobs and ports of a TF_CONFIG, by default the one in the environment."""
+        if isinstance(tf_config, Mapping):
+            return cls(ClusterConfig.from_file_content(tf_config), **options)
+        if not (text := tf_config or os.environ.get("TF_CONFIG")):
+            raise ConfigError("TF_CONFIG is not set")
+        return cls(ClusterConfig.from_tf_config(text), **options)
+
+    @classmethod
+    def attach(cls, name: str | None = None) -> Self:
+        """A cluster that another process runs. `stop` only lets go of it; `down` ends it."""
+        from cluster.control.named import OwnerProxy
+
+        proxy = OwnerProxy(name)
+        owner = cast("Owner", proxy)
+        cluster = cls(owner.config(), name=proxy.name)
+        cluster._started, cluster._is_attached = owner, True
+        atexit.register(cluster.stop)
+        return cluster
+
+    def start(self, programs: Mapping[str, Preload] | None = None) -> Self:
+        """Returns once every task answers. If one cannot start, all that was begun is stopped."""
+        with self._lock:
+            if self._started:
+                return self
+            from cluster.control.owner import Owner
+
+            try:
+                if self.name is not None:
+                    from cluster.control.named import Publication
+
+                    self._publication = Publication(self.name)
+                    self.name = self._publication.name
+                self._started = Owner(self.config, self._history, self._log_dir)
+                atexit.register(self.stop)
+                self._started.start(programs or {})
+                if self._publication:
+                    self._publication.serve(self._started, self.stop)
+            except BaseException:
+                self.stop()
+                self._started = None
+                raise
+        return self
+
+    def stop(self) -> None:
+        """Close the clients, kill and reap every task, and free the ports. Stopping twice is harmless."""
+        if os.getpid() != self._pid:
+            return
+        with self._lock, contextlib.ExitStack() as cleanup:
+            atexit.unregister(self.stop)
+            if publication := self._publication:
+                self._publication = None
+                cleanup.callback(publication.close)
+            if self._started:
+                cleanup.callback(cast(Any, self._started).close if self._is_attached else self._started.stop)
+            if self._run:
+                cleanup.callback(self._run.stop)
+            if self._attachment:
+                cleanup.callback(self._attachment.close)
+            for session in self._open_sessions():
+                session.settle()
+                session.close(leave=self.outlives_clients)
+
+    def down(self) -> None:
+        """Stop the cluster, even if another process runs it."""
+        if self._is_attached:
+            cast(Any, self._started).shut_down()
+        self.stop()
+
+    def join(self) -> None:
+        """Wait until another thread or process stops the cluster."""
+        state = self.state
+        while not state.stopped:
+            state = self._owner.await_change(state.version, 60)
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    @property
+    def _owner(self) -> Owner:
+        if not self._started:
+            self.start()
+        assert self._started
+        return self._started
+
+    @property
+    def outlives_clients(self) -> bool:
+        """Whether the servers are still there after `stop`, and so must be told to drop a client's state."""
+        return self._is_attached or self.config.in_process
+
+    @property
+    def state(self) -> ClusterState:
+        return self._owner.state()
+
+    @property
+    def tasks(self) -> Mapping[str, Task]:
+        return _Tasks(self.state.tasks.items())
+
+    @property
+    def addresses(self) -> dict[str, list[str]]:
+        return {job: list(tasks.values()) for job, tasks in definitions.by_job(self.state.addresses).items()}
+
+    @property
+    def faults(self) -> list[Fault]:
+        return [Fault(self._undo, fault_id, fault) for fault_id, fault in self.state.faults.items()]
+
+    @property
+    def events(self) -> list[Event]:
+        return self._owner.events()
+
+    def cluster_def(self) -> Proto:
+        return definitions.cluster_def(self.state.addresses)
+
+    def server_def(self, task: object) -> Proto:
+        return definitions.server_def(self.state.addresses, self._task(task))
+
+    def tf_config(self, task: object) -> dict[str, Any]:
+        return definitions.tf_config(self.state.addresses, self._task(task))
+
+    def logs(self, task: object, lines: int = 1000) -> str:
+        """The end of what the task has written, over all its lives."""
+        return logs.tail(self.state.tasks[self._task(task)].log_files, lines)
+
+    def connect(
+        self,
+        *,
+        timeout: float | None = 60,
+        asynchronous: bool = False,
+        name: object = None,
+        tasks: object = None,
+        explicit_placement: bool = False,
+        device_filters: Mapping[str, Sequence[str]] | None = None,
+    ) -> Client:
+        """A new client, `client:0` unless that is taken or `name` says otherwise.
+
+        `timeout` is in seconds for each call, or None for no limit. With `tasks`, the client knows only those.
+        With `explicit_placement`, an op's inputs must be on its task already. `device_filters` maps a job or task
+        to the jobs and tasks that it may see.
+        """
+        from cluster.client.client import Client
+
+        return Client(
+            self,
+            timeout=timeout,
+            asynchronous=asynchronous,
+            name=name,
+            tasks=tasks,
+            explicit_placement=explicit_placement,
+            device_filters=device_filters or {},
+        )
+
+    def view(self) -> ClusterView:
+        return self._owner
+
+    def enrol(self, session: Session) -> None:
+        with self._lock:
+            self._sessions = [*self._open_sessions(), session]
+
+    def attach_tensorflow(self) -> None:
+        """Make the tasks devices of TensorFlow in this process, until the cluster stops or another is attached."""
+        from cluster.client.attachment import Attachment
+
+        if not self._attachment or self._attachment is not Attachment.current:
+            self._attachment = Attachment(self._owner)
+
+    def add(self, job: str) -> Task:
+        """Start one more task in the job, under an index that the job has never had."""
+        return self._change(self._owner.add, str(job))
+
+    def remove(self, task: object) -> None:
+        self._change(self._owner.remove, self._task(task))
+
+    def replace(self, task: object) -> Task:
+        """Kill the task, and start a new one of the same name on another port."""
+        return self._change(self._owner.replace, self._task(task))
+
+    def restart(self, task: object) -> Task:
+        """Kill the task if it is alive, and start a new one of the same name on the same port."""
+        return self._change(self._owner.restart, self._task(task))
+
+    def kill(self, task: object, signal: object = "KILL") -> None:
+        """Returns once the task is dead, or after two seconds if it survives a signal that it can catch."""
+        self._change(self._owner.kill, self._task(task), Signal.parse(signal))
+
+    def pause(self, task: object) -> Fault:
+        """Freeze the task's process, as a long stall would."""
+        return self._inject(faults.Pause(self._task(task)))
+
+    def resume(self, task: object) -> None:
+        """Undo every pause of the task."""
+        self._change(self._owner.resume, self._task(task))
+
+    def fail_graph_pass(
+        self, task: object, code: object = "INTERNAL", message: str = "injected failure", node: str | None = None
+    ) -> Fault:
+        """Make a graph optimization pass in the task fail for functions that place a node, or `node`, there."""
+        return self._inject(faults.GraphPassFailure(self._task(task), Code.parse(code), message, node))
+
+    def fail_kernel(
+        self, task: object, code: object = "INTERNAL", message: str = "injected failure", node: str | None = None
+    ) -> Fault:
+        """Like `fail_graph_pass`, but while the task builds the function's kernels. It works on any platform."""
+        return self._inject(faults.KernelFailure(self._task(task), Code.parse(code), message, node))
+
+    def partition(self, source: object, target: object, one_way: bool = False) -> Fault:
+        """Fail calls between two tasks, jobs or lists of them. With `one_way`, only calls that `source` makes."""
+        return self._inject(faults.Partition(*self._link(source, target), one_way))
+
+    def delay(self, source: object, target: object, seconds: object, one_way: bool = False) -> Fault:
+        """Hold each message on the link. With `one_way`, only messages from `source`."""
+        return self._inject(faults.Delay(*self._link(source, target), one_way, Duration.parse(seconds)))
+
+    def limit_bandwidth(self, source: object, target: object, bytes_per_second: object, one_way: bool = False) -> Fault:
+        rate = ByteRate.parse(bytes_per_second)
+        return self._inject(faults.BandwidthLimit(*self._link(source, target), one_way, rate))
+
+    def reset_connections(self, source: object, target: object) -> None:
+        """Break the link's TCP connections, and the calls on them, once."""
+        self._change(self._owner.reset, faults.LinkFault(*self._link(source, target), one_way=False))
+
+    def fail_rpc(
+        self,
+        task: object,
+        method: str | None = None,
+        code: object = "UNAVAILABLE",
+        times: int | None = None,
+        nth: int | None = None,
+    ) -> Fault:
+        """Fail requests that the task serves, before they reach it: the next `times`, the `nth`, or all."""
+        return self._inject(faults.RpcFailure.of(known_task(task, self._ends()), method, code, times, nth))
+
+    def heal(self) -> None:
+        """Undo every network fault."""
+        self._undo(*(key for key, fault in self.state.faults.items() if isinstance(fault, faults.NetworkFault)))
+
+    def undo(self) -> None:
+        """Undo every lasting fault."""
+        self._undo(*self.state.faults)
+
+    def launch(self, program: Any, args: Sequence[Any] = (), **options: Any) -> Run:
+        """Run a script or a function on the tasks, in place of their servers. Returns while it runs.
+
+        The options are `serve` (jobs that keep plain servers), `max_restarts`, `restart` ("group" or "task"),
+        `timeout`, `env`, `kwargs`, `module`, `fork`, and `output` (called with each line; None for silence).
+        """
+        from cluster.control.launch_plan import LaunchPlan
+        from cluster.control.run import Run
+
+        if self._is_attached:
+            raise ConfigError("only the process that started a cluster can launch a program on it")
+        if self._run and not self._run.is_finished:
+            raise ClusterError("a program is running on this cluster already; wait for it first")
+        plan = LaunchPlan.make(self.config, program, args, **options)
+        self.start({job: plan.launch.preload for job in self.config.jobs if job not in plan.serve})
+        self._run = self._change(Run, self._owner, plan, self._history)
+        return self._run
+
+    def wait(self, timeout: float | None = None) -> dict[str, Any]:
+        """Wait for the launched program. Raises ProgramError if it fails."""
+        if not self._run:
+            raise ClusterError("no program has been launched")
+        return self._run.wait(timeout)
+
+    def wait_for_log(self, task: object, text: str | re.Pattern[str], timeout: float | None = 60) -> str:
+        """Wait for a line with `text`, after the last line that this returned for the task. Returns the line."""
+        name = self._task(task)
+        reader = self._log_readers.setdefault(name, logs.LogReader())
+        pattern = text if isinstance(text, re.Pattern) else re.compile(re.escape(text))
+        began = time.monotonic()
+        while True:
+            current = self.state.tasks[name]
+            is_over = current.state is State.DEAD and not (self._run and not self._run.is_finished)
+            for _, line in reader.new_lines(current.log_files, complete=is_over):
+                if pattern.search(line):
+                    return line
+            if is_over or (timeout is not None and time.monotonic() - began > timeout):
+                reason = f"it {current.ending}" if is_over else f"{timeout:g} s have passed"
+                wanted = text.pattern if isinstance(text, re.Pattern) else text
+                raise ProgramError(f"{name} has not logged {wanted!r}, and {reason}.", name)
+            time.sleep(_LOG_POLL_SECONDS)
+
+    def _task(self, task: object) -> TaskName:
+        return known_task(task, self.state.tasks)
+
+    def _ends(self) -> list[TaskName]:
+        state = self.state
+        # The first client counts even before it connects, so that a fault can wait for it.
+        return list(dict.fromkeys([*state.tasks, *state.clients, TaskName("client:0")]))
+
+    def _link(self, source: object, target: object) -> tuple[tuple[TaskName, ...], tuple[TaskName, ...]]:
+        ends = self._ends()
+        return known_group(source, ends), known_group(target, ends)
+
+    def _open_sessions(self) -> list[Session]:
+        return [session for session in self._sessions if not session.is_closed]
+
+    def _change(self, verb: Callable[..., T], *arguments: Any) -> T:
+        """Work written before a change runs before it, and clients have caught up when it returns."""
+        for session in self._open_sessions():
+            session.settle()
+        result = verb(*arguments)
+        for session in self._open_sessions():
+            session.follow()
+        if self._attachment:
+            self._attachment.follow()
+        return result
+
+    def _inject(self, fault: faults.AnyFault) -> Fault:
+        return Fault(self._undo, self._change(self._owner.inject, fault), fault)
+
+    def _undo(self, *fault_ids: int) -> None:
+        if fault_ids and not self.state.stopped:
+            self._change(self._owner.undo, fault_ids)
+
+    def __repr__(self) -> str:
+        if not self._started or self.state.stopped:
+            return f"<Cluster {'stopped' if self._started else 'not started'}>"
+        return f"<Cluster {' '.join(f'{job}={len(tasks)}' for job, tasks in self.addresses.items())}>"

@@ -1,0 +1,31 @@
+"""The handle of a lasting fault."""
+
+from collections.abc import Callable
+from typing import Self
+
+from cluster.topology.faults import AnyFault
+
+
+class Fault:
+    """In force from the call that made it until `undo`, or the end of its `with`. Undoing twice is harmless."""
+
+    def __init__(self, undo: Callable[[int], None], fault_id: int, fault: AnyFault) -> None:
+        self._undo = undo
+        self.id = fault_id
+        self.tasks = fault.tasks
+        self._description = str(fault)
+
+    def undo(self) -> None:
+        self._undo(self.id)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
+
+    def __str__(self) -> str:
+        return self._description
+
+    def __repr__(self) -> str:
+        return f"<Fault {self}>"

@@ -1,0 +1,113 @@
+"""What to launch, where, and what to do when it fails."""
+
+from __future__ import annotations
+
+import enum
+import os
+import re
+import shutil
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cluster.control.supervisor import Launch
+from cluster.errors import ConfigError, unknown, within
+from cluster.hosts.host import Preload, Program
+from cluster.topology.config import ClusterConfig
+from cluster.topology.fields import Duration, convert
+
+# A script that sets one of these before its own import would find TensorFlow loaded already, and be ignored.
+_SETS_IMPORT_TIME_VARIABLE = re.compile(
+    rb"""["'](TF_CPP_\w+|TF_ENABLE_ONEDNN_OPTS|TF_USE_LEGACY_KERAS|KERAS_\w+|(OPENBLAS|OMP|MKL)_NUM_THREADS)["']"""
+)
+Output = Callable[[str, str, bool], None]
+
+
+class Restart(enum.StrEnum):
+    GROUP = "group"
+    TASK = "task"
+
+
+def print_prefixed(task: str, line: str, is_stdout: bool) -> None:
+    (sys.stdout if is_stdout else sys.stderr).write(f"[{task}] {line}\n")
+    (sys.stdout if is_stdout else sys.stderr).flush()
+
+
+@dataclass(frozen=True)
+class LaunchPlan:
+    launch: Launch
+    serve: tuple[str, ...]
+    max_restarts: int
+    restart: Restart
+    timeout: float | None
+    output: Output | None
+
+    @classmethod
+    def make(
+        cls,
+        config: ClusterConfig,
+        program: Any,
+        args: Sequence[Any] = (),
+        *,
+        kwargs: Mapping[str, Any] | None = None,
+        module: bool = False,
+        fork: bool = True,
+        serve: Sequence[str] | str = (),
+        env: Mapping[str, Any] | None = None,
+        max_restarts: int = 0,
+        restart: str = "group",
+        timeout: object = None,
+        output: Output | None = print_prefixed,
+    ) -> LaunchPlan:
+        if config.in_process:
+            raise ConfigError("programs need processes of their own, and this cluster is in-process")
+        served = tuple(convert(serve, list[str]))
+        for job in served:
+            if job not in config.jobs:
+                raise ConfigError(unknown("job", job, config.jobs), "serve")
+        if config.jobs.keys() <= set(served):
+            raise ConfigError("every job is served, so no task is left to run the program", "serve")
+        if convert(max_restarts, int) < 0:
+            raise ConfigError(f"max_restarts is at least 0; got {max_restarts}", "max_restarts")
+        if callable(program):
+            work, preload = _pickle(program, args, kwargs or {}), "tensorflow"
+        else:
+            with within("module" if module else "script"):
+                argv = (os.fspath(program), *map(str, args))
+                work, preload = _locate(argv, module, fork, is_local=not (config.hosts or config.slurm))
+        return cls(
+            Launch(work, preload, convert(env or {}, dict[str, str])),  # type: ignore[arg-type]
+            served,
+            int(max_restarts),
+            convert(restart, Restart),
+            None if timeout is None else Duration.parse(timeout),
+            output,
+        )
+
+
+def _pickle(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Program:
+    import cloudpickle
+
+    try:
+        pickled = cloudpickle.dumps((function, tuple(args), dict(kwargs)))
+    except Exception as error:
+        raise ConfigError(f"the function, or something that it uses, cannot be sent to a task: {error}") from error
+    return Program("function", tuple(sys.argv[:1]), pickled, tuple(map(os.path.abspath, sys.path)))
+
+
+def _locate(argv: tuple[str, ...], module: bool, fork: bool, is_local: bool) -> tuple[Program, Preload]:
+    if module:
+        return Program("module", argv, import_path=(os.getcwd(),)), "tensorflow" if fork else "nothing"
+    if not fork and not argv[0].endswith(".py"):
+        if is_local and not shutil.which(argv[0]):
+            raise ConfigError(f"{argv[0]}: no such command")
+        return Program("command", argv), "nothing"
+    try:
+        source = Path(argv[0]).read_bytes()
+    except OSError as error:
+        hint = "; to run a command, add --no-fork" if shutil.which(argv[0]) else ""
+        raise ConfigError(f"cannot read the script {argv[0]}: {error.strerror}{hint}") from None
+    script = Program("script", argv, import_path=(os.path.dirname(os.path.realpath(argv[0])),))
+    return script, "tensorflow" if fork and not _SETS_IMPORT_TIME_VARIABLE.search(source) else "nothing"

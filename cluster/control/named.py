@@ -1,0 +1,182 @@
+"""Lets other processes of the same user call a cluster's owner, over a Unix socket."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import os
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING, Any
+
+from cluster.control import registry
+from cluster.errors import ClusterError, ConfigError
+from cluster.topology.state import ClusterState
+
+if TYPE_CHECKING:
+    from cluster.control.owner import Owner
+
+ANY_NAME = ""
+_QUERIES = {"state", "await_change", "config", "events"}
+_VERBS = {"add", "remove", "restart", "replace", "kill", "inject", "undo", "resume", "reset"}
+_FOR_CLIENTS = {"admit_client", "route_client", "dismiss_client"}
+_QUERY_SECONDS = 10.0
+_VERB_SECONDS = 150.0
+
+
+def _peer_is_this_user(connection: socket.socket) -> bool:
+    """Messages are pickles, so neither end may listen to anyone else."""
+    _, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return bool(uid == os.geteuid())
+
+
+class Publication:
+    """Holds a name from before the cluster starts until it has stopped. ANY_NAME picks a free one."""
+
+    def __init__(self, name: str) -> None:
+        automatic = itertools.chain(["default"], (f"cluster-{number}" for number in itertools.count(2)))
+        for self.name in [name] if name else automatic:
+            if (lock := registry.claim(self.name)) is not None:
+                break
+        else:
+            raise ConfigError(f"a cluster named {name!r} is running already; end it with: tfcluster down --name {name}")
+        self._lock = lock
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.settimeout(None)
+        with registry.socket_path(self.name) as path:
+            self._listener.bind(path)
+            os.chmod(path, 0o600)
+        self._listener.listen()
+
+    def serve(self, owner: Owner, stop: Callable[[], None]) -> None:
+        threading.Thread(target=self._accept, args=(owner, stop), name="tfcluster-control", daemon=True).start()
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+        os.close(self._lock)
+        registry.running()
+
+    def _accept(self, owner: Owner, stop: Callable[[], None]) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                with self._listener.accept()[0] as accepted:
+                    if _peer_is_this_user(accepted):
+                        accepted.settimeout(None)
+                        arguments = (Connection(accepted.detach()), owner, stop)
+                        threading.Thread(target=_answer, args=arguments, daemon=True).start()
+
+
+def _answer(connection: Connection, owner: Owner, stop: Callable[[], None]) -> None:
+    admitted = []
+    with connection, contextlib.suppress(OSError, EOFError):
+        while True:
+            method, arguments = connection.recv()
+            if method == "shut_down":
+                stop()
+                return
+            assert method in _QUERIES | _VERBS | _FOR_CLIENTS
+            try:
+                result, error = getattr(owner, method)(*arguments), None
+            except ClusterError as raised:
+                result, error = None, raised
+            if method == "admit_client" and not error:
+                admitted.append(result)
+            elif method == "dismiss_client" and arguments[0] in admitted:
+                admitted.remove(arguments[0])
+            connection.send((result, error))
+    # The other process went without closing its clients.
+    for name in admitted:
+        owner.dismiss_client(name)
+
+
+class OwnerProxy:
+    """Stands in for the Owner of a cluster that another process runs."""
+
+    def __init__(self, name: str | None) -> None:
+        self.name = registry.resolve(name)
+        self._idle: list[Connection] = []
+        self._for_clients: list[Connection] = []
+        self._clients_lock = threading.Lock()
+        self._last_state = ClusterState()
+        self._is_closed = False
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        if method not in _QUERIES | _VERBS | _FOR_CLIENTS:
+            raise AttributeError(method)
+        return functools.partial(self._ask, method)
+
+    def state(self) -> ClusterState:
+        return self._ask_state("state")
+
+    def await_change(self, version: int, timeout: float) -> ClusterState:
+        return self._ask_state("await_change", version, timeout)
+
+    def _ask_state(self, method: str, *arguments: object) -> ClusterState:
+        try:
+            self._last_state = self._ask(method, *arguments)
+        except _GoneError:
+            self._last_state = dataclasses.replace(self._last_state, stopped=True)
+        return self._last_state
+
+    def dismiss_client(self, name: str) -> None:
+        with contextlib.suppress(_GoneError):
+            self._ask("dismiss_client", name)
+
+    def shut_down(self) -> None:
+        with contextlib.suppress(_GoneError):
+            self._ask("shut_down")
+        if not registry.await_release(self.name, _QUERY_SECONDS):
+            raise ClusterError(f"the cluster {self.name} has not stopped")
+
+    def close(self) -> None:
+        self._is_closed = True
+        while connections := self._idle or self._for_clients:
+            connections.pop().close()
+
+    def _ask(self, method: str, *arguments: object) -> Any:
+        if method in _FOR_CLIENTS:
+            # All on one connection, whose end tells the owner that these clients are gone.
+            with self._clients_lock:
+                return self._ask_on(self._for_clients, method, arguments)
+        return self._ask_on(self._idle, method, arguments)
+
+    def _ask_on(self, pool: list[Connection], method: str, arguments: tuple[object, ...]) -> Any:
+        limit = _QUERY_SECONDS if method in _QUERIES else _VERB_SECONDS
+        limit += float(str(arguments[1])) if method == "await_change" else 0
+        try:
+            connection = self._take(pool)
+            connection.send((method, arguments))
+            began = time.monotonic()
+            if not connection.poll(limit):
+                raise ClusterError(f"the owner of {self.name} gave no answer in {time.monotonic() - began:.0f} s")
+            result, error = connection.recv()
+        except (OSError, EOFError):
+            raise _GoneError(f"the cluster {self.name} has stopped") from None
+        pool.append(connection)
+        if error:
+            raise error
+        return result
+
+    def _take(self, pool: list[Connection]) -> Connection:
+        if self._is_closed:
+            raise EOFError
+        with contextlib.suppress(IndexError):
+            return pool.pop()
+        with socket.socket(socket.AF_UNIX) as channel, registry.socket_path(self.name) as path:
+            channel.settimeout(None)
+            channel.connect(path)
+            if not _peer_is_this_user(channel):
+                raise ClusterError(f"the socket of {self.name} belongs to another user")
+            return Connection(channel.detach())
+
+
+class _GoneError(ClusterError):
+    pass

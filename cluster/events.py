@@ -1,0 +1,80 @@
+"""The history of a cluster or a scenario. Every report is a view of these events."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    time: float = field(default_factory=time.time)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskEvent(Event):
+    """`change` is started, paused, resumed, removed, killed (on request), finished (a program), or died."""
+
+    task: str
+    change: str
+    detail: str = ""
+    log_tail: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FaultEvent(Event):
+    fault_id: int
+    description: str
+    tasks: tuple[str, ...]
+    active: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScenarioStarted(Event):
+    file: str
+    steps: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failure:
+    reason: str
+    wanted: str | None = None
+    got: str | None = None
+    logs: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepStarted(Event):
+    number: int
+    summary: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepFinished(Event):
+    number: int
+    line: int
+    verb: str
+    summary: str
+    tasks: tuple[str, ...]
+    seconds: float
+    result: str = ""
+    failure: Failure | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScenarioFinished(Event):
+    """`error` is set when the scenario ended outside any step, as when its cluster did not start."""
+
+    error: str | None = None
+
+
+class History:
+    def __init__(self, *listeners: Callable[[Event], None]) -> None:
+        self.events: list[Event] = []
+        self._listeners = listeners
+
+    def record(self, event: Event) -> None:
+        self.events.append(event)
+        for listener in self._listeners:
+            listener(event)

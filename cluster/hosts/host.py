@@ -1,0 +1,97 @@
+"""What the owner of a cluster asks of a place where tasks live. Arguments are plain data, so they can travel."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
+
+from cluster.topology.faults import FunctionFailure
+from cluster.topology.names import TaskName
+
+START_SECONDS = 120.0
+Preload = Literal["library", "tensorflow", "nothing"]
+
+
+@dataclass(frozen=True)
+class Server:
+    server_def: bytes
+
+
+@dataclass(frozen=True)
+class Program:
+    """For a script or a module, `argv[0]` is its path or name. For a function, `pickled` holds it."""
+
+    kind: Literal["script", "module", "command", "function"]
+    argv: tuple[str, ...] = ()
+    pickled: bytes = field(default=b"", repr=False)
+    import_path: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class TaskSpec:
+    """`job_env` is in place before TensorFlow loads; `task_env` only once the task is forked."""
+
+    name: TaskName
+    life: int
+    port: int
+    work: Server | Program
+    preload: Preload
+    job_env: Mapping[str, str]
+    task_env: Mapping[str, str]
+    gpus: tuple[str, ...]
+    directory: str
+    stdout: str
+    stderr: str
+
+
+class Notice(NamedTuple):
+    """Something that happened to one life of a task.
+
+    spawned: its pid. paused, resumed: nothing. exited: the exit status, negative for a signal. lost: why.
+    From programs: serving (it sits in `Server.join`), failing (the traceback), returned (the pickled value).
+    """
+
+    life: int
+    kind: Literal["spawned", "paused", "resumed", "exited", "lost", "serving", "failing", "returned"]
+    value: Any = None
+
+
+Notify = Callable[[Notice], None]
+
+
+class Host(Protocol):
+    def prepare(self, preload: Preload, job_env: Mapping[str, str]) -> None:
+        """Begin loading what such a task will need, without waiting."""
+
+    def reserve(self, port: int, exposed: bool) -> int: ...
+
+    def release(self, port: int) -> None: ...
+
+    def start(self, spec: TaskSpec) -> None:
+        """Returns at once; notices follow."""
+
+    def await_ready(self, life: int) -> None:
+        """Wait until a server answers, or raise StartError with the cause."""
+
+    def signal(self, life: int, number: int) -> None: ...
+
+    def arm(self, life: int, faults: Mapping[int, FunctionFailure], wait: bool) -> None:
+        """Without `wait`, as for a paused task, the faults take effect when it next runs."""
+
+    def graph_pass_obstacle(self) -> str | None:
+        """Why the graph pass cannot be used here, if it cannot."""
+
+    def proxy(self, command: str, *arguments: object) -> Any:
+        """Call a method of this host's `Proxy`, which starts on first use."""
+
+    def close(self) -> None:
+        """Kill and reap every task, then free every port."""
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    names = {member.value: member.name for member in signal.Signals}
+    return f"was killed by {names.get(-status, f'signal {-status}')}"

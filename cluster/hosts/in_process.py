@@ -1,0 +1,67 @@
+"""Tasks whose servers are threads of this process."""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections.abc import Mapping
+
+from cluster.errors import ConfigError, StartError
+from cluster.hosts.host import START_SECONDS, Notice, Notify, Preload, Server, TaskSpec
+from cluster.hosts.local import LocalHost
+from cluster.native.library import NativeError
+from cluster.native.server import start_server
+from cluster.native.settings import configure_this_process
+from cluster.network.probe import await_answer
+from cluster.network.sockets import sever
+from cluster.topology.faults import FunctionFailure
+
+
+class InProcessHost(LocalHost):
+    """A server cannot be stopped, so killing one cuts its sockets. Its threads and memory stay."""
+
+    def __init__(self, notify: Notify) -> None:
+        super().__init__(notify)
+        self._ports: dict[int, int] = {}
+        self._armed: set[int] = set()
+
+    def prepare(self, preload: Preload, job_env: Mapping[str, str]) -> None:
+        configure_this_process()
+
+    def start(self, spec: TaskSpec) -> None:
+        if not isinstance(spec.work, Server):
+            raise ConfigError("programs need processes of their own, and this cluster is in-process")
+        self._ports[spec.life] = spec.port
+        try:
+            start_server(spec.work.server_def)
+        except NativeError as error:
+            raise StartError(str(error)) from None
+        self._notify(Notice(spec.life, "spawned", os.getpid()))
+
+    def await_ready(self, life: int) -> None:
+        await_answer(self._ports[life], START_SECONDS)
+
+    def signal(self, life: int, number: int) -> None:
+        if number == signal.SIGCONT or (port := self._ports.pop(life, None)) is None:
+            return
+        keeper = self._keepers[port]
+        own = os.fstat(keeper.socket.fileno()).st_ino
+        keeper.admit(False)
+        # Twice, for a connection that was accepted during the first round.
+        for _ in range(2):
+            sever(port, lambda candidate: os.fstat(candidate.fileno()).st_ino != own)
+        keeper.admit(True)
+        if life in self._armed:
+            self.arm(life, {}, True)
+        self._notify(Notice(life, "exited", -number))
+
+    def arm(self, life: int, faults: Mapping[int, FunctionFailure], wait: bool) -> None:
+        from cluster.native.function_faults import arm
+
+        self._armed.add(life)
+        arm(life, faults)
+
+    def close(self) -> None:
+        for life in list(self._ports):
+            self.signal(life, signal.SIGKILL)
+        super().close()

@@ -1,0 +1,195 @@
+"""Tasks on this machine, each in a process of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import resource
+import secrets
+import signal
+import threading
+from collections.abc import Mapping
+from multiprocessing.connection import Pipe
+from typing import Any
+
+from cluster.errors import ClusterError, StartError
+from cluster.hosts.forker import Forker, hold_forkers, task_environment
+from cluster.hosts.host import START_SECONDS, Notice, Notify, Preload, Program, TaskSpec, describe_exit
+from cluster.hosts.proxy_process import ProxyProcess
+from cluster.native.settings import server_variables
+from cluster.network.keeper import PortKeeper
+from cluster.network.probe import await_answer
+from cluster.topology.faults import FunctionFailure
+
+_REAP_SECONDS = 30.0
+_ARM_SECONDS = 10.0
+_DESCRIPTORS_PER_TASK = 8
+
+
+class _Child:
+    """One forked process, and the connection over which it is told what to do."""
+
+    def __init__(self, forker: Forker, life: int, descriptors: list[int], order: object, notify: Notify) -> None:
+        self.forker = forker
+        self.life = life
+        self.gone = threading.Event()
+        self.ending = ""
+        self._notify = notify
+        self._unanswered = 1
+        self._lock = threading.Lock()
+        self._control, theirs = Pipe()
+        with theirs:
+            # A thread, since an order can be larger than the pipe and the fork server may still be loading.
+            self._talker = threading.Thread(target=self._talk, args=(order,), name="tfcluster-task", daemon=True)
+            self._talker.start()
+            forker.fork(life, [theirs.fileno(), *descriptors], self._on_notice)
+
+    def _talk(self, order: tuple[object, ...]) -> None:
+        with contextlib.suppress(OSError, EOFError):
+            self._control.send(order)
+            while isinstance(order[0], Program):
+                self._notify(Notice(self.life, *self._control.recv()))
+
+    def _on_notice(self, notice: Notice) -> None:
+        if notice.kind in ("exited", "lost"):
+            # What a program said last comes before its end.
+            self._talker.join(1 if notice.kind == "lost" else _REAP_SECONDS)
+            self.ending = describe_exit(notice.value) if notice.kind == "exited" else notice.value
+            self._notify(notice)
+            self.gone.set()
+        else:
+            self._notify(notice)
+
+    def ask(self, request: object | None, timeout: float) -> str | None:
+        """Send `request`, if any, and wait for all answers. Returns what went wrong, if anything did."""
+        with self._lock:
+            try:
+                if request is not None:
+                    self._control.send(request)
+                    self._unanswered += 1
+                while self._unanswered:
+                    if not self._control.poll(timeout):
+                        return f"it gave no answer in {timeout:g} s"
+                    self._unanswered -= 1
+                    if problem := self._control.recv():
+                        return str(problem)
+            except (OSError, EOFError):
+                self.gone.wait(_REAP_SECONDS)
+                return f"it {self.ending}"
+        return None
+
+    def close(self) -> None:
+        self._control.close()
+
+
+class LocalHost:
+    def __init__(self, notify: Notify, scratch_folder: str | None = None) -> None:
+        self._notify = notify
+        self._scratch_folder = scratch_folder
+        self._forkers = hold_forkers()
+        self._proxy: ProxyProcess | None = None
+        self._used: set[Forker] = set()
+        self._keepers: dict[int, PortKeeper] = {}
+        self._children: dict[int, tuple[_Child, int]] = {}
+
+    def prepare(self, preload: Preload, job_env: Mapping[str, str]) -> None:
+        self._forker(preload, job_env)
+
+    def _forker(self, preload: Preload, job_env: Mapping[str, str]) -> Forker:
+        forker = self._forkers.get(preload, job_env)
+        if forker not in self._used and self._scratch_folder:
+            forker.mind_folder(self._scratch_folder, True)
+        self._used.add(forker)
+        return forker
+
+    def reserve(self, port: int, exposed: bool) -> int:
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if soft < min(hard, wanted := 512 + _DESCRIPTORS_PER_TASK * len(self._keepers)):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2 * wanted), hard))
+        keeper = PortKeeper(port, exposed=exposed)
+        self._keepers[keeper.port] = keeper
+        return keeper.port
+
+    def release(self, port: int) -> None:
+        self._keepers.pop(port).close()
+
+    def start(self, spec: TaskSpec) -> None:
+        for life in [life for life, (child, _) in self._children.items() if child.gone.is_set()]:
+            self._children.pop(life)[0].close()
+        env = {**spec.task_env, **task_environment(spec.preload, spec.job_env)}
+        env |= server_variables(env, spec.name)
+        if "TF_CONFIG" in spec.task_env:
+            env["TF_CONFIG"] = spec.task_env["TF_CONFIG"]
+        if spec.gpus:
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(_physical_gpu(gpu) for gpu in spec.gpus)
+        forker = self._forker(spec.preload, spec.job_env)
+        with open(spec.stdout, "ab") as stdout, open(spec.stderr, "ab") as stderr:
+            descriptors = [stdout.fileno(), stderr.fileno(), self._keepers[spec.port].socket.fileno()]
+            child = _Child(forker, spec.life, descriptors, (spec.work, env, spec.directory), self._notify)
+        self._children[spec.life] = (child, spec.port)
+
+    def await_ready(self, life: int) -> None:
+        import grpc  # noqa: F401 - loaded while the task starts rather than after it
+
+        child, port = self._children[life]
+        if problem := child.ask(None, START_SECONDS):
+            raise StartError(problem)
+        await_answer(port, START_SECONDS)
+
+    def signal(self, life: int, number: int) -> None:
+        if life in self._children:
+            self._children[life][0].forker.signal(life, number)
+
+    def arm(self, life: int, faults: Mapping[int, FunctionFailure], wait: bool) -> None:
+        child = self._children[life][0]
+        problem = child.ask((life, faults), _ARM_SECONDS if wait else 0)
+        if problem and wait and not child.gone.is_set():
+            raise ClusterError(f"the task did not take the fault: {problem}")
+
+    def graph_pass_obstacle(self) -> str | None:
+        if not _graph_pass_verdict:
+            forker = self._forker("library", {})
+            with open(os.devnull, "wb") as nowhere:
+                order = (None, task_environment("library", {}), "/")
+                child = _Child(forker, secrets.randbits(63), [nowhere.fileno()] * 2, order, lambda _: None)
+            try:
+                _graph_pass_verdict.append(child.ask(None, START_SECONDS))
+            finally:
+                _kill_all([child])
+        return _graph_pass_verdict[0]
+
+    def proxy(self, command: str, *arguments: object) -> Any:
+        self._proxy = self._proxy or ProxyProcess()
+        return self._proxy.ask(command, arguments)
+
+    def close(self) -> None:
+        if self._proxy:
+            self._proxy.close()
+        children = [child for child, _ in self._children.values()]
+        for forker in self._used if self._scratch_folder else ():
+            forker.mind_folder(self._scratch_folder or "", False)
+        self._forkers.release()
+        _kill_all(children)
+        for port in list(self._keepers):
+            self.release(port)
+
+
+_graph_pass_verdict: list[str | None] = []
+
+
+def _kill_all(children: list[_Child]) -> None:
+    for child in children:
+        child.forker.signal(child.life, signal.SIGKILL)
+    for child in children:
+        child.gone.wait(_REAP_SECONDS)
+        child.close()
+
+
+def _physical_gpu(gpu: str) -> str:
+    """An index counts within the GPUs that this process was given, as by a scheduler."""
+    if "CUDA_VISIBLE_DEVICES" not in os.environ or not gpu.isdigit():
+        return gpu
+    visible = [name.strip() for name in os.environ["CUDA_VISIBLE_DEVICES"].split(",") if name.strip()]
+    if int(gpu) >= len(visible):
+        raise StartError(f"it wants GPU {gpu}, but CUDA_VISIBLE_DEVICES lists only {len(visible)}")
+    return visible[int(gpu)]

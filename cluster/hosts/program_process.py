@@ -1,0 +1,131 @@
+"""Runs a user's program in a forked task, as `python` itself would."""
+
+from __future__ import annotations
+
+import builtins
+import faulthandler
+import importlib.machinery
+import io
+import os
+import runpy
+import signal
+import sys
+import traceback
+import types
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+from typing import Any
+
+import cloudpickle
+
+from cluster.hosts.host import Program
+from cluster.network.keeper import PortKeeper
+
+
+def run(program: Program, control: Connection) -> None:
+    """Returns or raises SystemExit, so that the interpreter joins threads and runs exit handlers as usual."""
+    if program.kind == "command":
+        _execute(program.argv)
+    _start_afresh(program, control)
+    pid = os.getpid()
+    try:
+        if program.kind == "function":
+            function, arguments, keywords = cloudpickle.loads(program.pickled)
+            control.send(("returned", cloudpickle.dumps(function(*arguments, **keywords))))
+        elif program.kind == "module":
+            runpy.run_module(program.argv[0], run_name="__main__", alter_sys=True)
+        else:
+            _run_script(program.argv[0])
+    except SystemExit as request:
+        if request.code not in (None, 0) and os.getpid() == pid:
+            control.send(("failing", ""))
+        raise
+    except BaseException as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+            frames = frames.tb_next
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        # Said before the exit, which can take long enough for a casualty's to be seen first.
+        if os.getpid() == pid:
+            control.send(("failing", "".join(traceback.format_exception(error))))
+        raise SystemExit(1) from None
+
+
+def _execute(argv: Sequence[str]) -> None:
+    os.environ.setdefault("PYTHONUNBUFFERED", "1")
+    os.environ.setdefault("PYTHONFAULTHANDLER", "1")
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    try:
+        os.execvp(argv[0], list(argv))
+    except OSError as error:
+        print(f"{argv[0]}: {error.strerror}", file=sys.stderr, flush=True)
+        os._exit(127)
+
+
+def _start_afresh(program: Program, control: Connection) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(line_buffering=True)
+    faulthandler.enable()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+    if "tensorflow" in sys.modules:
+        _watch_servers(control)
+    else:
+        sys.meta_path.insert(0, _AfterTensorFlowLoads(control))
+    # The program may have a module of its own by that name.
+    _OWN_MODULES.extend(sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] == "cluster")
+    sys.argv = list(program.argv) or [""]
+    sys.path[:0] = program.import_path
+    sys.modules["__main__"] = types.ModuleType("__main__")
+
+
+_OWN_MODULES: list[types.ModuleType] = []
+
+
+def _run_script(path: str) -> None:
+    main = vars(sys.modules["__main__"])
+    path = os.path.abspath(path)
+    loader = importlib.machinery.SourceFileLoader("__main__", path)
+    main.update(__file__=path, __cached__=None, __builtins__=builtins, __loader__=loader)
+    exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), main)
+
+
+def _watch_servers(control: Connection) -> None:
+    """Keep the ports that TensorFlow picks by itself to loopback, and say when the program only serves."""
+    keepers: list[PortKeeper] = []
+
+    def pick_kept_port() -> int:
+        keepers.append(PortKeeper())
+        return keepers[-1].port
+
+    server = sys.modules["tensorflow"].distribute.Server
+    join = server.join
+
+    def announce_and_join(self: object) -> None:
+        control.send(("serving", None))
+        join(self)
+
+    server.join = announce_and_join
+    vars(sys.modules["tensorflow.python.pywrap_tfe"])["TF_PickUnusedPortOrDie"] = pick_kept_port
+
+
+class _AfterTensorFlowLoads:
+    """An import hook for programs that load TensorFlow themselves."""
+
+    def __init__(self, control: Connection) -> None:
+        self._control = control
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        spec: Any = importlib.machinery.PathFinder.find_spec(name) if name == "tensorflow" else None
+        if spec is None:
+            return None
+        load = spec.loader.exec_module
+
+        def load_and_watch(module: types.ModuleType) -> None:
+            load(module)
+            _watch_servers(self._control)
+
+        spec.loader.exec_module = load_and_watch
+        return spec  # type: ignore[no-any-return]

@@ -1,0 +1,91 @@
+"""Tensor handles, and moving values between them and NumPy."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+from typing import Any
+
+import numpy as np
+
+from cluster.native.dtypes import Array, DType
+from cluster.native.library import api
+
+_STRING_BYTES = 24
+_HUGE_PAGE = 2 * 2**20
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+class Handle:
+    """Owns one TFE_TensorHandle. A remote tensor is freed when its handle is."""
+
+    __slots__ = ("_delete", "pointer")
+
+    def __init__(self, pointer: int) -> None:
+        self.pointer = pointer
+        self._delete = api.TFE_DeleteTensorHandle
+
+    def __del__(self) -> None:
+        self._delete(self.pointer)
+
+    def shape(self) -> tuple[int, ...]:
+        pointer = self.pointer
+        return tuple([api.TFE_TensorHandleDim(pointer, axis) for axis in range(api.TFE_TensorHandleNumDims(pointer))])
+
+    def device(self) -> str:
+        return str(api.TFE_TensorHandleBackingDeviceName(self.pointer).decode())
+
+    def view(self, dtype: DType, shape: tuple[int, ...]) -> Array:
+        """The value of a handle in this process. Numbers share the handle's memory."""
+        tensor = _HostTensor(api.TFE_TensorHandleResolve(self.pointer))
+        if dtype is not DType.string:
+            return tensor.array(dtype, shape)
+        strings = np.empty(shape, dtype=object)
+        strings.reshape(-1)[:] = [
+            ctypes.string_at(api.TF_StringGetDataPointer(string), api.TF_StringGetSize(string))
+            for string in tensor.strings(strings.size)
+        ]
+        return strings
+
+    @classmethod
+    def from_array(cls, context: int, array: Array, dtype: DType) -> Handle:
+        """A handle to a copy of `array` in this process."""
+        sizes = (ctypes.c_int64 * array.ndim)(*array.shape)
+        tensor = _HostTensor(api.TFE_AllocateHostTensor(context, dtype, sizes, array.ndim))
+        if dtype is DType.string:
+            for string, content in zip(tensor.strings(array.size), array.flat, strict=True):
+                api.TF_StringCopy(string, content, len(content))
+        else:
+            if array.nbytes >= 2 * _HUGE_PAGE:
+                # Faulting in small pages takes longer than the copy.
+                _madvise(tensor.data & -mmap.PAGESIZE, array.nbytes, mmap.MADV_HUGEPAGE)
+            np.copyto(tensor.array(dtype, array.shape), array)
+        return cls(api.TFE_NewTensorHandleFromTensor(context, tensor.pointer))
+
+
+class _HostTensor:
+    """Owns one TF_Tensor, and lives as long as any array over its memory."""
+
+    def __init__(self, pointer: int) -> None:
+        self.pointer = pointer
+        self._delete = api.TF_DeleteTensor
+        self.data: int = api.TF_TensorData(pointer) or 0
+        self.__array_interface__: dict[str, Any] = {}
+
+    def __del__(self) -> None:
+        self._delete(self.pointer)
+
+    def array(self, dtype: DType, shape: tuple[int, ...]) -> Array:
+        if 0 in shape:
+            return np.empty(shape, dtype.numpy)
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (self.data, False),
+            "shape": shape,
+            "typestr": f"|V{dtype.numpy.itemsize}",
+        }
+        return np.asarray(self).view(dtype.numpy)
+
+    def strings(self, count: int) -> range:
+        return range(self.data, self.data + count * _STRING_BYTES, _STRING_BYTES)

@@ -1,0 +1,35 @@
+"""Reads the little that the proxy must know from a request, without parsing tensors."""
+
+import re
+
+from cluster.topology.names import TaskName, tasks_mentioned
+
+_ENQUEUE = re.compile(rb"\x09.{8}\x1a[\x80-\xff]{0,9}[\x00-\x7f](.)", re.DOTALL)
+# The field numbers of a QueueItem.
+_DROP_HANDLE = 1
+_WORK = (2, 3, 7)
+_RENDEZVOUS_KEY = re.compile(rb";[0-9a-f]{16};(/job:\w+/replica:0/task:\d+)")
+
+
+def _queue_item(method: str, request: bytes) -> int | None:
+    match = _ENQUEUE.match(request) if method.endswith("Enqueue") else None
+    return match[1][0] >> 3 if match else None
+
+
+def drops_handle(method: str, request: bytes) -> bool:
+    return _queue_item(method, request) == _DROP_HANDLE
+
+
+def is_housekeeping(method: str, request: bytes) -> bool:
+    """Freeing handles and registering functions happen at moments that users do not choose."""
+    return _queue_item(method, request) not in (None, *_WORK)
+
+
+def context_id(path: str, request: bytes) -> int | None:
+    """The client's context, which eager requests begin with."""
+    return int.from_bytes(request[1:9], "little") if "EagerService" in path and request[:1] == b"\x09" else None
+
+
+def receiver(method: str, request: bytes) -> TaskName | None:
+    match = _RENDEZVOUS_KEY.search(request) if method == "RecvTensor" else None
+    return tasks_mentioned(match[1].decode())[0] if match else None

@@ -1,0 +1,46 @@
+"""What a proxy is told: where each task really is, and which faults are in force."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from cluster.topology.faults import NetworkFault
+from cluster.topology.names import TaskName
+
+
+class Route(NamedTuple):
+    """`gateway` is the proxy of the task's host, or None where the task is on this one.
+
+    A `patient` task is a program, whose server starts when the program sees fit, so calls wait for it.
+    """
+
+    task: TaskName
+    port: int
+    life: int = 0
+    alive: bool = True
+    patient: bool = False
+    context_id: int = 0
+    gateway: str | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Routes are keyed by the address that the cluster advertises, on which the proxy listens."""
+
+    routes: Mapping[str, Route] = field(default_factory=dict)
+    faults: Mapping[int, NetworkFault] = field(default_factory=dict)
+
+
+class Identity(NamedTuple):
+    """One cluster's key and self-signed certificate, in PEM. Its proxies trust nothing else."""
+
+    key: bytes
+    certificate: bytes
+
+    def __repr__(self) -> str:
+        return "Identity(...)"
+
+
+TLS_NAME = "tfcluster"

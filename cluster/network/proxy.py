@@ -1,0 +1,254 @@
+"""The process that relays every RPC between tasks, and applies network faults to them.
+
+It listens on each address that the cluster advertises. A call for a task on another host goes on, under mutual
+TLS, to that host's proxy. Faults are applied by the proxy next to the callee.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import os
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+import grpc
+
+from cluster.errors import Code
+from cluster.native.settings import USER_AGENT_PREFIX
+from cluster.network import messages
+from cluster.network.conditions import Conditions, RefusalError, waits_out_partition
+from cluster.network.plan import TLS_NAME, Identity, Plan, Route
+from cluster.network.probe import CHANNEL_OPTIONS
+from cluster.network.sockets import sever
+from cluster.topology.faults import LinkFault
+
+_ANY_SIZE = (("grpc.max_send_message_length", -1), ("grpc.max_receive_message_length", -1))
+_SERVER_OPTIONS = (*_ANY_SIZE, ("grpc.so_reuseport", 0), ("grpc.absolute_max_metadata_size", 2**20))
+_UPSTREAM_OPTIONS = (
+    *_ANY_SIZE,
+    *CHANNEL_OPTIONS,
+    ("grpc.max_reconnect_backoff_ms", 100),
+    ("grpc.min_reconnect_backoff_ms", 3_600_000),
+    ("grpc.absolute_max_metadata_size", 2**20),
+    ("grpc.enable_retries", 0),
+)
+_ADDRESS_KEY, _CALLER_KEY = "tfcluster-address", "tfcluster-caller"
+_NO_DEADLINE_SECONDS = 1e9
+_OWNER_CHECK_SECONDS = 0.25
+
+
+class _Relay:
+    """One call in flight."""
+
+    def __init__(self, address: str, route: Route, path: str, caller: str | None, peer: str) -> None:
+        self.address = address
+        self.route = route
+        self.path = path
+        self.method = path.rpartition("/")[2]
+        self.caller = caller
+        self.peer = peer
+        self.is_abortable = True
+        self.refusal: RefusalError | None = None
+        self._task = asyncio.current_task()
+
+    def abort(self, refusal: RefusalError) -> None:
+        if self._task and not self.refusal:
+            self.refusal = refusal
+            self._task.cancel()
+
+
+class _Handlers(grpc.GenericRpcHandler):  # type: ignore[misc]
+    def __init__(self, proxy: Proxy, address: Callable[[], str | None]) -> None:
+        self._proxy = proxy
+        self._address = address
+
+    def service(self, details: Any) -> Any:
+        metadata = dict(details.invocation_metadata)
+        caller = metadata.get("user-agent", "").partition(USER_AGENT_PREFIX)[2].partition(" ")[0] or None
+        address = self._address() or metadata.get(_ADDRESS_KEY, "")
+        relay = functools.partial(self._proxy.relay, address, details.method, metadata.get(_CALLER_KEY) or caller)
+        if "Streaming" in details.method:
+            return grpc.stream_stream_rpc_method_handler(functools.partial(relay, self._proxy.relay_stream))
+        return grpc.unary_unary_rpc_method_handler(functools.partial(relay, self._proxy.relay_unary))
+
+
+class Proxy:
+    def __init__(self) -> None:
+        self._plan = Plan()
+        self._conditions = Conditions()
+        self._servers: dict[str, Any] = {}
+        self._channels: dict[object, Any] = {}
+        self._relays: set[_Relay] = set()
+        self._clients: dict[int | None, str] = {}
+        self._peers: dict[str, dict[str, set[str | None]]] = {}
+        self._credentials: Any = None
+        self._gateway: Any = None
+
+    async def listen(self, host: str, port: int) -> int:
+        """Serve an advertised address. Returns its port, or 0 if that is taken."""
+        server = grpc.aio.server(handlers=[_Handlers(self, lambda: address)], options=_SERVER_OPTIONS)
+        try:
+            port = server.add_insecure_port(f"{host}:{port}")
+        except RuntimeError:
+            return 0
+        address = f"{host}:{port}"
+        await server.start()
+        self._servers[address] = server
+        return port
+
+    async def unlisten(self, address: str) -> None:
+        self._peers.pop(address, None)
+        if server := self._servers.pop(address, None):
+            await server.stop(None)
+
+    async def open_gateway(self, identity: Identity) -> int:
+        """Serve other hosts, if they hold this cluster's key. Returns the port."""
+        self._credentials = grpc.ssl_channel_credentials(identity.certificate, identity.key, identity.certificate)
+        credentials = grpc.ssl_server_credentials([identity], identity.certificate, require_client_auth=True)
+        self._gateway = grpc.aio.server(handlers=[_Handlers(self, lambda: None)], options=_SERVER_OPTIONS)
+        port: int = self._gateway.add_secure_port("[::]:0", credentials)
+        await self._gateway.start()
+        return port
+
+    async def follow(self, plan: Plan) -> None:
+        self._plan = plan
+        self._clients = {route.context_id: route.task for route in plan.routes.values() if route.context_id}
+        self._conditions.replace(plan.faults)
+        for relay in self._relays:
+            route = plan.routes.get(relay.address)
+            if not (route and route.alive and route.life == relay.route.life):
+                relay.abort(RefusalError(Code.UNAVAILABLE, f"{relay.route.task} is down"))
+            elif relay.is_abortable and (refusal := self._conditions.cut(relay.caller, route.task)):
+                relay.abort(refusal)
+        in_use = {_destination(route) for route in plan.routes.values() if route.alive}
+        for destination in self._channels.keys() - in_use:
+            await self._channels.pop(destination).close()
+
+    async def reset(self, link: LinkFault) -> None:
+        """Break the link's calls in flight and its TCP connections."""
+        for relay in self._relays:
+            if link.covers(relay.caller, relay.route.task):
+                relay.abort(RefusalError(Code.UNAVAILABLE, f"the connection to {relay.route.task} was reset"))
+        for address, peers in self._peers.items():
+            task = self._plan.routes[address].task if address in self._plan.routes else None
+            chosen = [peer for peer, callers in peers.items() if any(link.covers(who, task) for who in callers)]
+            if ports := {_port_of(peer) for peer in chosen if peers.pop(peer)}:
+                sever(_port_of(address), lambda candidate: candidate.getpeername()[1] in ports)
+        # Lets the other ends notice, so that their next call opens a new connection instead of failing.
+        await asyncio.sleep(0.05)
+
+    async def relay(
+        self,
+        address: str,
+        path: str,
+        caller: str | None,
+        forward: Callable[[_Relay, Any, Any], Awaitable[Any]],
+        request: Any,
+        context: Any,
+    ) -> Any:
+        route = self._plan.routes.get(address)
+        if not (route and route.alive):
+            await context.abort(grpc.StatusCode.UNAVAILABLE, f"{route.task if route else address} is down")
+        assert route
+        relay = _Relay(address, route, path, caller, context.peer())
+        self._relays.add(relay)
+        try:
+            return await forward(relay, request, context)
+        except grpc.aio.AioRpcError as error:
+            status = error.code(), error.details() or "", tuple(error.trailing_metadata() or ())
+        except (RefusalError, asyncio.CancelledError) as error:
+            refusal = error if isinstance(error, RefusalError) else relay.refusal
+            if not refusal:
+                raise
+            status = grpc.StatusCode[refusal.code], str(refusal), ()
+        finally:
+            self._relays.discard(relay)
+        await context.abort(*status)
+
+    async def relay_unary(self, relay: _Relay, request: bytes, context: Any) -> bytes:
+        await self._admit(relay, request)
+        call = self._channel(relay.route).unary_unary(relay.path)(request, **_call_options(relay, context))
+        # A task whose RecvTensor is cancelled aborts all later transfers of that client.
+        response: bytes = await (asyncio.shield(call) if relay.method == "RecvTensor" else call)
+        await self._carry_back(relay, response)
+        return response
+
+    async def relay_stream(self, relay: _Relay, requests: AsyncIterator[bytes], context: Any) -> None:
+        call = self._channel(relay.route).stream_stream(relay.path)(**_call_options(relay, context))
+        try:
+            # TensorFlow answers each message of a stream with exactly one, so a failure hits only its own message.
+            async for request in requests:
+                await self._admit(relay, request)
+                await call.write(request)
+                if (response := await call.read()) is grpc.aio.EOF:
+                    return
+                await self._carry_back(relay, response)
+                await context.write(response)
+        except asyncio.InvalidStateError:
+            raise RefusalError(Code.UNAVAILABLE, f"the stream to {relay.route.task} has ended") from None
+        finally:
+            call.cancel()
+
+    async def _admit(self, relay: _Relay, request: bytes) -> None:
+        # Clients and in-process tasks share one process, and so one user agent.
+        relay.caller = (
+            relay.caller
+            or messages.receiver(relay.method, request)
+            or self._clients.get(messages.context_id(relay.path, request))
+        )
+        relay.is_abortable = not waits_out_partition(relay.method, request)
+        self._peers.setdefault(relay.address, {}).setdefault(relay.peer, set()).add(relay.caller)
+        if self._conditions.faults and not relay.route.gateway:
+            await self._conditions.admit(relay.caller, relay.route.task, relay.method, request)
+
+    async def _carry_back(self, relay: _Relay, response: bytes) -> None:
+        if self._conditions.faults and not relay.route.gateway:
+            await self._conditions.carry(relay.route.task, relay.caller, len(response))
+
+    def _channel(self, route: Route) -> Any:
+        if (destination := _destination(route)) not in self._channels:
+            if route.gateway:
+                options = (*_UPSTREAM_OPTIONS, ("grpc.ssl_target_name_override", TLS_NAME))
+                channel = grpc.aio.secure_channel(route.gateway, self._credentials, options)
+            else:
+                channel = grpc.aio.insecure_channel(f"ipv4:127.0.0.1:{route.port}", _UPSTREAM_OPTIONS)
+            self._channels[destination] = channel
+        return self._channels[destination]
+
+
+def _destination(route: Route) -> object:
+    return route.gateway or (route.port, route.life)
+
+
+def _port_of(address: str) -> int:
+    return int(address.rpartition(":")[2])
+
+
+def _call_options(relay: _Relay, context: Any) -> dict[str, Any]:
+    remaining = context.time_remaining()
+    return {
+        "timeout": remaining if remaining is not None and remaining < _NO_DEADLINE_SECONDS else None,
+        "wait_for_ready": relay.route.patient,
+        "metadata": ((_ADDRESS_KEY, relay.address), (_CALLER_KEY, relay.caller or "")) if relay.route.gateway else None,
+    }
+
+
+def main(descriptor: int, owner: int) -> None:
+    async def serve() -> None:
+        threading.Thread(target=obey, args=(Proxy(), asyncio.get_running_loop()), daemon=True).start()
+        await asyncio.Event().wait()
+
+    def obey(proxy: Proxy, loop: asyncio.AbstractEventLoop) -> None:
+        control = Connection(descriptor)
+        try:
+            while os.getppid() == owner:
+                if control.poll(_OWNER_CHECK_SECONDS):
+                    command, arguments = control.recv()
+                    control.send(asyncio.run_coroutine_threadsafe(getattr(proxy, command)(*arguments), loop).result())
+        finally:
+            os._exit(0)
+
+    asyncio.run(serve())

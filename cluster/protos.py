@@ -1,0 +1,64 @@
+"""TensorFlow's protocol buffers, without the seconds that importing one of its `_pb2` modules costs.
+
+Each such module holds its file descriptor as one bytes literal, which goes into a private pool here.
+"""
+
+import ast
+import functools
+import re
+import threading
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+from cluster.installation import tensorflow_directory
+
+# The classes are made at run time, so a type checker cannot know their fields.
+Proto = Any
+
+_FILES = {
+    "AttrValue": "framework/attr_value",
+    "ClusterDef": "protobuf/cluster",
+    "ConfigProto": "protobuf/config",
+    "FunctionDef": "framework/function",
+    "FunctionDefLibrary": "framework/function",
+    "GraphDef": "framework/graph",
+    "NodeDef": "framework/node_def",
+    "OpDef": "framework/op_def",
+    "OpList": "framework/op_def",
+    "ServerDef": "protobuf/tensorflow_server",
+}
+_DESCRIPTOR_LITERAL = re.compile(r"AddSerializedFile\((b'.*')\)")
+_pool = descriptor_pool.DescriptorPool()
+_pool_lock = threading.Lock()
+
+
+@functools.cache
+def _add_file(name: str) -> None:
+    if name.startswith("google/protobuf/"):
+        module = __import__(name.removesuffix(".proto").replace("/", ".") + "_pb2", fromlist=["DESCRIPTOR"])
+        serialized = module.DESCRIPTOR.serialized_pb
+    else:
+        relative = name.removeprefix("tensorflow/").removesuffix(".proto") + "_pb2.py"
+        folder = "compiler" if name.startswith("xla/") else ""
+        source = Path(tensorflow_directory(), folder, relative).read_text("utf-8")
+        serialized = ast.literal_eval(_DESCRIPTOR_LITERAL.findall(source)[0])
+    for dependency in descriptor_pb2.FileDescriptorProto.FromString(serialized).dependency:
+        _add_file(dependency)
+    _pool.AddSerializedFile(serialized)
+
+
+@functools.cache
+def message_class(name: str) -> Any:
+    with _pool_lock:
+        _add_file(f"tensorflow/core/{_FILES[name]}.proto")
+        return message_factory.GetMessageClass(_pool.FindMessageTypeByName(f"tensorflow.{name}"))
+
+
+def new(message: str, /, **fields: object) -> Proto:
+    return message_class(message)(**fields)
+
+
+def parse(message: str, serialized: bytes) -> Proto:
+    return message_class(message).FromString(serialized)

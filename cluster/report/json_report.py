@@ -1,0 +1,28 @@
+"""The history as one JSON document."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any
+
+from cluster.events import Event, FaultEvent, TaskEvent
+from cluster.report.summary import ScenarioSummary, summarize
+
+
+def to_json(events: Iterable[Event]) -> str:
+    scenarios = summarize(events)
+    return json.dumps({"ok": all(scenario.ok for scenario in scenarios), "scenarios": list(map(_scenario, scenarios))})
+
+
+def _scenario(scenario: ScenarioSummary) -> dict[str, Any]:
+    kinds = {TaskEvent: "task", FaultEvent: "fault"}
+    return {
+        "file": scenario.file,
+        "ok": scenario.ok,
+        "seconds": scenario.seconds,
+        "error": scenario.error,
+        "steps": [{"ok": not step.failure, **asdict(step)} for step in scenario.steps],
+        "events": [{"kind": kinds[type(event)], **asdict(event)} for event in scenario.events if type(event) in kinds],
+    }

@@ -1,0 +1,56 @@
+"""A history, cut into its scenarios."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from cluster.events import Event, ScenarioFinished, ScenarioStarted, StepFinished
+
+# Control characters could steer a terminal or break XML, and the bidirectional ones reorder what is shown.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+@dataclass
+class ScenarioSummary:
+    file: str
+    planned_steps: int
+    began: float
+    seconds: float = 0.0
+    error: str | None = None
+    events: list[Event] = field(default_factory=list)
+
+    @property
+    def steps(self) -> list[StepFinished]:
+        return [event for event in self.events if isinstance(event, StepFinished)]
+
+    @property
+    def ok(self) -> bool:
+        return self.error is None and not any(step.failure for step in self.steps)
+
+
+def summarize(events: Iterable[Event]) -> list[ScenarioSummary]:
+    summaries: list[ScenarioSummary] = []
+    for event in events:
+        if isinstance(event, ScenarioStarted):
+            summaries.append(ScenarioSummary(event.file, event.steps, event.time))
+        elif isinstance(event, ScenarioFinished):
+            summaries[-1].seconds, summaries[-1].error = event.time - summaries[-1].began, event.error
+            summaries[-1].events.sort(key=lambda other: other.time)
+        elif summaries:
+            summaries[-1].events.append(event)
+    return summaries
+
+
+def describe_failure(file: str, step: StepFinished) -> str:
+    assert step.failure
+    failure = step.failure
+    lines = [f"{file}:{step.line}: {failure.reason}"]
+    if failure.wanted is not None:
+        lines[1:1] = [f"wanted: {failure.wanted}", f"got:    {failure.got}"]
+    return "\n".join(lines)

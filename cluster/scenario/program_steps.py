@@ -1,0 +1,91 @@
+"""Steps that run a program, or wait."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from cluster.control.launch_plan import LaunchPlan, Restart
+from cluster.errors import ConfigError
+from cluster.scenario.stage import Stage
+from cluster.scenario.step import Place, Step
+from cluster.topology.fields import Duration
+from cluster.topology.names import known_task
+
+_LOG_SECONDS = 60.0
+
+
+class Launch(Step, frozen=True):
+    """Start a script, module or command on the tasks. This step runs code, with the rights of whoever runs the file."""
+
+    script: str | None = None
+    module: str | None = None
+    command: str | None = None
+    args: list[str] = []
+    env: dict[str, str] = {}
+    serve: list[str] = []
+    max_restarts: int = 0
+    restart: Restart = Restart.GROUP
+
+    def _arguments(self, stage: Stage) -> dict[str, Any]:
+        programs = [
+            program for program in (self.script and stage.path(self.script), self.module, self.command) if program
+        ]
+        if len(programs) != 1:
+            raise ConfigError("give one of script, module and command")
+        return {
+            "program": programs[0],
+            "args": [argument.replace("{scratch}", stage.scratch_folder) for argument in self.args],
+            "env": {name: text.replace("{scratch}", stage.scratch_folder) for name, text in self.env.items()},
+            "module": bool(self.module),
+            "fork": not self.command,
+            "serve": self.serve,
+            "max_restarts": self.max_restarts,
+            "restart": self.restart,
+            "timeout": stage.timeout,
+            "output": None,
+        }
+
+    def check(self, stage: Stage) -> None:
+        LaunchPlan.make(stage.config, **self._arguments(stage))
+        stage.is_launched = True
+
+    def run(self, stage: Stage) -> None:
+        stage.cluster.launch(**self._arguments(stage))
+        stage.is_launched = True
+
+
+class WaitForLog(Step, frozen=True):
+    """Wait until a task logs a line with `text`."""
+
+    task: Place
+    text: str
+
+    def check(self, stage: Stage) -> None:
+        known_task(self.task, stage.roster.current)
+
+    def run(self, stage: Stage) -> str:
+        return stage.cluster.wait_for_log(self.task, self.text, stage.timeout or _LOG_SECONDS)
+
+
+class Wait(Step, frozen=True):
+    """Wait for the launched program, if there is one, and for asynchronous work."""
+
+    def run(self, stage: Stage) -> None:
+        if stage.current_client and not stage.current_client.session.is_closed:
+            stage.current_client.wait()
+        if stage.is_launched:
+            stage.is_launched = False
+            stage.cluster.wait(stage.timeout)
+
+
+class Sleep(Step, frozen=True):
+    """Do nothing for a while."""
+
+    seconds: Duration
+
+    def run(self, stage: Stage) -> None:
+        time.sleep(self.seconds)
+
+
+PROGRAM_STEPS: tuple[type[Step], ...] = (Launch, WaitForLog, Wait, Sleep)

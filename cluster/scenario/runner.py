@@ -1,0 +1,178 @@
+"""Runs a checked scenario, and records what happens in a history."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from cluster.client.scheduler import Call
+from cluster.control.cluster import Cluster
+from cluster.errors import ClusterError, ProgramError, RemoteError, StartError
+from cluster.events import Failure, History, ScenarioFinished, ScenarioStarted, StepFinished, StepStarted
+from cluster.scenario.program_steps import Launch, Wait
+from cluster.scenario.scenario import OK, PROGRAM_FAILED, Entry, Modifiers, Scenario
+from cluster.scenario.stage import Stage
+from cluster.scenario.step import MismatchError
+from cluster.topology.names import known_group
+
+_LOG_LINES = 15
+_MAX_LOGS = 4
+
+
+def run_scenario(
+    scenario: Scenario,
+    history: History,
+    *,
+    asynchronous: bool = False,
+    cluster: Cluster | None = None,
+    log_dir: str | None = None,
+) -> bool:
+    """Stops at the first step that fails. Raises StartError if the cluster cannot start."""
+    entries = scenario.entries
+    with performing(scenario, history, len(entries), asynchronous, cluster, log_dir) as performer:
+        return all(map(performer.perform, entries)) and performer.finish(entries[-1].line if entries else 1)
+
+
+@contextlib.contextmanager
+def performing(
+    scenario: Scenario,
+    history: History,
+    planned_steps: int,
+    asynchronous: bool = False,
+    cluster: Cluster | None = None,
+    log_dir: str | None = None,
+) -> Iterator[Performer]:
+    entries, began, error = scenario.entries, time.time(), None
+    stage = Stage(scenario.config, scenario.folder, asynchronous)
+    stage.history = history
+    history.record(ScenarioStarted(file=scenario.file, steps=planned_steps))
+    try:
+        with stage.cleanup:
+            stage.cluster = cluster or Cluster(scenario.config, history=history, log_dir=log_dir)
+            if cluster:
+                stage.cleanup.callback(lambda: history.events.extend(e for e in cluster.events if e.time >= began))
+                stage.cleanup.callback(_undo_faults, stage)
+            # A launch that comes first starts the cluster itself, without servers that it would only replace.
+            launches_first = bool(entries) and isinstance(entries[0].step, Launch)
+            try:
+                if not launches_first:
+                    stage.cluster.start()
+                    if not entries or any(entry.step.needs_client for entry in entries):
+                        stage.connect()
+                yield Performer(stage, history)
+            finally:
+                if not cluster:
+                    stage.cluster.stop()
+    except BaseException as raised:
+        error = str(raised) if isinstance(raised, Exception) else "interrupted"
+        raise
+    finally:
+        history.record(ScenarioFinished(error=error))
+
+
+def _undo_faults(stage: Stage) -> None:
+    for fault in filter(None, stage.faults.values()):
+        fault.undo()
+
+
+class Performer:
+    def __init__(self, stage: Stage, history: History) -> None:
+        self.stage = stage
+        self.result: str | None = None
+        self.error: Exception | None = None
+        self._history = history
+        self._number = 0
+        self._in_flight: dict[Call, int] = {}
+
+    def finish(self, line: int) -> bool:
+        """Work that nobody has waited for must not fail unseen."""
+        waited = True
+        for client in [client for client in self.stage.clients.values() if not client.session.is_closed]:
+            if client.session.has_loose_ends:
+                self.stage.current_client = client
+                waited = waited and self.perform(Entry(Wait(), Modifiers(), line, "wait (at the end)"))
+        return waited and (not self.stage.is_launched or self.perform(Entry(Wait(), Modifiers(), line, "wait")))
+
+    def perform(self, entry: Entry) -> bool:
+        self._number += 1
+        self.stage.position = ("steps", self._number - 1)
+        self._history.record(StepStarted(number=self._number, summary=entry.summary))
+        began, self.result, self.error = time.time(), None, None
+        try:
+            self.result = self._run(entry)
+        except (ClusterError, MismatchError) as error:
+            if isinstance(error, StartError) and self._number == 1 and isinstance(entry.step, Launch):
+                raise
+            self.error = error
+        seconds, tasks = time.time() - began, self._tasks(entry)
+        failure = self._judge(entry, tasks)
+        self._history.record(
+            StepFinished(
+                number=self._number,
+                line=entry.line,
+                verb=entry.step.verb(),
+                summary=entry.summary,
+                tasks=tasks,
+                seconds=seconds,
+                result="" if failure else f"raised {_outcome(self.error)}" if self.error else self.result or "",
+                failure=failure,
+            )
+        )
+        return failure is None
+
+    def _run(self, entry: Entry) -> str | None:
+        stage, modifiers = self.stage, entry.modifiers
+        stage.timeout = modifiers.timeout
+        if not (client := stage.client if entry.step.needs_client else stage.current_client):
+            return entry.step.run(stage)
+        asynchronous = not modifiers.raises and (modifiers.background or stage.asynchronous)
+        with (
+            client.options(timeout=modifiers.timeout or ..., asynchronous=asynchronous),
+            client.session.collecting() as calls,
+        ):
+            result = entry.step.run(stage)
+        self._in_flight |= {call: entry.line for call in calls if call.is_asynchronous}
+        if not self._number % 256:
+            # A finished call holds on to its results.
+            self._in_flight = {call: line for call, line in self._in_flight.items() if call.error or not call.is_done}
+        return result
+
+    def _tasks(self, entry: Entry) -> tuple[str, ...]:
+        step, tasks = entry.step, []
+        for place in step.places().values():
+            with contextlib.suppress(ClusterError):
+                state = self.stage.cluster.state
+                tasks += known_group(place, [*state.tasks, *state.removed, *state.clients])
+        name = getattr(step, "name", None)
+        value = self.stage.values.get(name[0] if isinstance(name, list) and name else str(name))
+        if not tasks and getattr(value, "producer", None) is None and (home := getattr(value, "task", None)):
+            tasks.append(home)
+        return tuple(tasks)
+
+    def _judge(self, entry: Entry, tasks: tuple[str, ...]) -> Failure | None:
+        error, allowed = self.error, entry.modifiers.raises or [OK]
+        if isinstance(error, MismatchError):
+            return Failure(reason=str(error), wanted=error.wanted, got=error.got, logs=self._logs(tasks))
+        if _outcome(error) in allowed:
+            return None
+        reason = str(error) if error else "the step did not fail"
+        for call, line in self._in_flight.items():
+            if error and call.error and str(call.error) == reason:
+                reason = f"The asynchronous step on line {line} failed. {reason}"
+                break
+        wanted = " or ".join(allowed) if entry.modifiers.raises else "no error"
+        blamed = getattr(error, "task", None)
+        logs = self._logs((blamed, *tasks) if blamed else tasks)
+        return Failure(reason=reason, wanted=wanted, got=_outcome(error) if error else "no error", logs=logs)
+
+    def _logs(self, tasks: tuple[str, ...]) -> dict[str, str]:
+        cluster = self.stage.cluster
+        tails = {task: cluster.logs(task, _LOG_LINES) for task in tasks[:_MAX_LOGS] if task in cluster.state.tasks}
+        return {task: text for task, text in tails.items() if text}
+
+
+def _outcome(error: Exception | None) -> str:
+    if isinstance(error, RemoteError):
+        return error.code
+    return OK if error is None else PROGRAM_FAILED if isinstance(error, ProgramError) else "an error"

@@ -1,0 +1,125 @@
+"""What steps act on: while a scenario is checked, and while it runs."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import os
+import re
+import tempfile
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from cluster.control.cluster import Cluster
+from cluster.control.fault import Fault
+from cluster.errors import CallError, ConfigError, unknown
+from cluster.events import History
+from cluster.topology.config import ClusterConfig, check_job_to_add
+from cluster.topology.names import TaskName
+
+if TYPE_CHECKING:
+    from cluster.client.client import Client
+
+
+class Roster:
+    """The tasks that a scenario will have at each step. `known` keeps removed tasks, and has the clients."""
+
+    def __init__(self, tasks: Iterable[TaskName], removed: Iterable[TaskName] = ()) -> None:
+        self.current = list(tasks)
+        self.known = dict.fromkeys([*self.current, *removed])
+        self.clients: list[TaskName] = []
+
+    def add(self, job: str) -> None:
+        check_job_to_add(job, {task.job for task in self.known if task not in self.clients})
+        number = max((task.number for task in self.known if task.job == job), default=-1) + 1
+        self.current.append(TaskName.of(job, number))
+        self.known[self.current[-1]] = None
+
+    def admit(self, name: TaskName | None) -> TaskName:
+        if name in self.current:
+            raise ConfigError(f"a client cannot be {name}: the cluster has a task of that name", "name")
+        free = (TaskName.of("client", number) for number in range(len(self.known) + 1))
+        name = name or next(task for task in free if task not in self.known)
+        self.clients.append(name)
+        self.known[name] = None
+        return name
+
+
+class Stage:
+    cluster: Cluster
+    roster: Roster
+
+    def __init__(self, config: ClusterConfig, folder: str, asynchronous: bool = False) -> None:
+        self.config = config
+        self.folder = folder
+        self.asynchronous = asynchronous
+        self.history = History()
+        self.timeout: float | None = None
+        self.position: tuple[str | int, ...] = ()
+        self.values: dict[str, Any] = {}
+        self.faults: dict[str | int, Fault | None] = {}
+        self.clients: dict[str, Client] = {}
+        self.current_client: Client | None = None
+        self.cleanup = contextlib.ExitStack()
+        self.is_launched = False
+
+    @property
+    def client(self) -> Client:
+        return self.current_client or self.connect()
+
+    def connect(self, **options: Any) -> Client:
+        self.current_client = self._new_client(**options)
+        self.clients[self.current_client.name] = self.current_client
+        return self.current_client
+
+    def _new_client(self, **options: Any) -> Client:
+        client = self.cluster.connect(asynchronous=self.asynchronous, **options)
+        self.cleanup.callback(lambda: client.session.close(leave=self.cluster.outlives_clients))
+        return client
+
+    @functools.cached_property
+    def scratch_folder(self) -> str:
+        return self.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tfcluster-", ignore_cleanup_errors=True))
+
+    def path(self, relative: str) -> str:
+        return os.path.join(self.folder, relative)
+
+    @staticmethod
+    def node_name(name: str) -> str:
+        """A value's name is also its node's, so that `fail_graph_pass` can single it out."""
+        return re.sub(r"[^A-Za-z0-9_./-]|^[_/-]", ".", name)
+
+    def get(self, name: str, kind: type | tuple[type, ...] = object, description: str = "") -> Any:
+        if name not in self.values:
+            raise ConfigError(unknown("name", name, self.values))
+        if not isinstance(self.values[name], kind):
+            raise ConfigError(f"{name!r} is not {description}")
+        return self.values[name]
+
+    def put(self, names: Sequence[str], result: Any) -> None:
+        """With no names, the result is dropped."""
+        results = result if isinstance(result, tuple | list) else () if result is None else (result,)
+        if names and len(names) != len(results):
+            raise CallError(f"there are {len(results)} results for {len(names)} names")
+        self.values.update(zip(names, results, strict=False))
+
+    def scope(self, values: dict[str, Any]) -> Stage:
+        """For the body of a function, whose names are its own."""
+        inner = copy.copy(self)
+        inner.values = values
+        return inner
+
+
+class CheckingStage(Stage):
+    def __init__(self, config: ClusterConfig, folder: str, roster: Roster) -> None:
+        super().__init__(config, folder)
+        self.roster = roster
+        self.scratch_folder = ""
+        self._unclaimed: TaskName | None = roster.admit(None)
+
+    def _new_client(self, name: object = None, **_: Any) -> Client:
+        from cluster.client.rehearsal import Rehearsal
+
+        first, self._unclaimed = self._unclaimed, None
+        return Rehearsal(first or self.roster.admit(None if name is None else TaskName.parse(name)), self.roster.known)

@@ -1,0 +1,1 @@
+"""Pure data: task names, jobs and configs, and the definitions that TensorFlow reads."""

@@ -1,0 +1,83 @@
+"""What is known of a running cluster at one moment."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from cluster.topology.faults import MEMBERSHIP_METHODS, AnyFault, Partition, RpcFailure
+from cluster.topology.names import TaskName
+
+
+class State(enum.StrEnum):
+    RUNNING = "running"
+    PAUSED = "paused"
+    DEAD = "dead"
+
+
+@dataclass(eq=False)
+class Task:
+    """One life of a task. `restart` and `replace` begin another, and this one stays dead."""
+
+    name: TaskName
+    address: str
+    life: int
+    pid: int | None = None
+    state: State = State.DEAD
+    host: str | None = None
+    is_program: bool = False
+    exit_status: int | None = None
+    ending: str = "has not started"
+    log_tail: str = field(default="", repr=False)
+    log_files: tuple[str, ...] = field(default=(), repr=False)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class ClusterState:
+    version: int = 0
+    tasks: Mapping[TaskName, Task] = field(default_factory=dict)
+    clients: tuple[TaskName, ...] = ()
+    faults: Mapping[int, AnyFault] = field(default_factory=dict)
+    # For each life that is over and done with: restarted, replaced or removed.
+    superseded: Mapping[int, str] = field(default_factory=dict)
+    removed: frozenset[TaskName] = frozenset()
+    is_direct: bool = True
+    is_exposed: bool = False
+    stopped: bool = False
+
+    @property
+    def addresses(self) -> dict[TaskName, str]:
+        return {name: task.address for name, task in self.tasks.items()}
+
+    def is_cut(self, caller: TaskName, callee: TaskName) -> bool:
+        return any(isinstance(fault, Partition) and fault.covers(caller, callee) for fault in self.faults.values())
+
+    def update_obstacle(self, client: TaskName, name: TaskName) -> str | None:
+        """Why a cluster update from `client` would not get through to a live task."""
+        if self.tasks[name].state is State.PAUSED:
+            return f"{name} is paused"
+        if self.is_cut(client, name):
+            return f"{name} is cut off from {client}"
+        for fault in self.faults.values():
+            if isinstance(fault, RpcFailure) and fault.task == name and fault.method in MEMBERSHIP_METHODS:
+                return f"{name} is set to fail {fault.method}"
+        return None
+
+    def trouble(self, names: Collection[TaskName], client: TaskName) -> tuple[TaskName, str] | None:
+        """The task among `names` most likely to have broken a call, and a clause that says what is known."""
+        tasks = [self.tasks[name] for name in names if name in self.tasks]
+        for task in tasks:
+            if task.state is State.DEAD:
+                return task.name, f"{task.name} is dead: it {task.ending}"
+        for task in tasks:
+            for other in (client, *names):
+                if self.is_cut(other, task.name) or self.is_cut(task.name, other):
+                    return task.name, f"{task.name} is cut off from {other}"
+        for task in tasks:
+            if task.state is State.PAUSED:
+                return task.name, f"{task.name} is paused"
+        return None
