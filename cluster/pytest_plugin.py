@@ -35,8 +35,8 @@ def tf_cluster_factory(pytestconfig: pytest.Config) -> Iterator[Callable[..., Cl
     running = pytestconfig.stash[_RUNNING]
 
     def start(jobs: Any = None, **options: Any) -> Cluster:
-        make = Cluster.from_file if isinstance(jobs, str | os.PathLike) else Cluster
-        cluster = make({"worker": 2} if jobs is None else jobs, **options).start()
+        make: Any = Cluster.from_file if isinstance(jobs, str | os.PathLike) else Cluster
+        cluster: Cluster = make({"worker": 2} if jobs is None else jobs, **options).start()
         running[:] = [*(other for other in running if not other.state.stopped), cluster]
         return cluster
 

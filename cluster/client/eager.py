@@ -109,8 +109,9 @@ class Eager:
                     check_size(value.byte_size, f"The input on {value.device.task}")
             variant = graph.under_faults(self.session.view.state().faults, device.task, homes)
             handles = [tensor.value.handle for tensor in tensors]
+            name = self.session.functions.name_on(variant, device, call.lives.get(device.task))
             cancellation = self.session.scheduler.commit(call, cancellable=True)
-            outputs = self.session.functions.call(variant, device, call.lives.get(device.task), handles, cancellation)
+            outputs = self.session.functions.call(variant, name, device, handles, cancellation)
             return [self._locate(call, *output) for output in zip(outputs, graph.outputs, strict=True)]
 
         def where(tasks: Sequence[TaskName | None]) -> tuple[TaskName, ...]:

@@ -141,7 +141,7 @@ class TracedFunction(Function):
         self._traces.clear()
 
 
-def _describe(argument: Any, tensors: list[Operand]) -> Iterator[Hashable]:
+def _describe(argument: Any, tensors: list[Operand]) -> Iterator[Any]:
     """What a trace depends on. The tensors met on the way are added to `tensors`."""
     if isinstance(argument, Tensor | Variable):
         tensor = argument.handle if isinstance(argument, Variable) else argument

@@ -12,72 +12,92 @@ from cluster.errors import Code
 from cluster.native.context import Cancellation, Context
 from cluster.native.handles import Handle
 from cluster.native.library import NativeError
-from cluster.topology.names import Device
+from cluster.topology.names import Device, TaskName
 
-
-class _Registration:
-    def __init__(self) -> None:
-        self.names: list[str] = []
-        self.informed_lives: set[int] = set()
+# The names of a function and of those that it calls, its own last.
+Names = tuple[str, ...]
 
 
 class FunctionRegistry:
-    """Its methods run on worker threads. A function leaves the context once its graph is dropped."""
+    """Its methods run on worker threads. A function leaves the context once its graph is dropped.
+
+    TensorFlow streams a new function to every task, and says nothing if one misses it. So a function is registered
+    anew for each task that calls it, and that task's stream is confirmed. Other tasks get their parts with the call.
+    """
 
     def __init__(self, context: Context) -> None:
         self._context = context
         self._lock = threading.Lock()
-        self._current: weakref.WeakKeyDictionary[FunctionGraph, _Registration] = weakref.WeakKeyDictionary()
-        self._all: set[_Registration] = set()
+        self._current: weakref.WeakKeyDictionary[FunctionGraph, dict[TaskName, tuple[int | None, Names]]]
+        self._current = weakref.WeakKeyDictionary()
+        self._registered: set[Names] = set()
+        self._under_way = 0
+        self._sweep_at = 0
 
     def name_on(self, graph: FunctionGraph, device: Device, life: int | None) -> str:
         """The name under which the device's task knows the function. `life` is None for the client itself."""
+        known = self._current.get(graph, {}).get(device.task)
+        if known and known[0] == life:
+            return known[1][-1]
         with self._lock:
-            if not (registration := self._current.get(graph)):
+            if len(self._registered) >= self._sweep_at:
                 self._sweep()
-                registration = _Registration()
-                self._all.add(registration)
-                for function in graph.renamed():
-                    self._context.add_function(function.SerializeToString())
-                    registration.names.append(function.signature.name)
-                self._current[graph] = registration
-        if life is not None and life not in registration.informed_lives:
-            # Whatever breaks the stream will fail the call itself, or is over by then.
+            self._under_way += 1
+        try:
+            names = self._register(graph, None if life is None else device)
+            with self._lock:
+                self._current.setdefault(graph, {})[device.task] = (life, names)
+            return names[-1]
+        finally:
+            with self._lock:
+                self._under_way -= 1
+
+    def _register(self, graph: FunctionGraph, confirmed_by: Device | None) -> Names:
+        if confirmed_by:
+            # A stream that broke while idle loses its next message.
             with contextlib.suppress(NativeError):
-                self._context.flush_stream(device.path)
-            registration.informed_lives.add(life)
-        return registration.names[-1]
+                self._context.flush_stream(confirmed_by.path)
+        functions = graph.renamed()
+        names = tuple(function.signature.name for function in functions)
+        self._registered.add(names)
+        for function in functions:
+            self._context.add_function(function.SerializeToString())
+        if confirmed_by:
+            self._context.flush_stream(confirmed_by.path)
+        return names
 
     def call(
         self,
         graph: FunctionGraph,
+        name: str,
         device: Device,
-        life: int | None,
         inputs: Sequence[Handle],
         cancellation: Cancellation | None,
     ) -> list[Handle]:
-        name = self.name_on(graph, device, life)
         try:
             return self._context.execute(name, device.path, inputs, (), len(graph.outputs), cancellation)
         except NativeError as error:
-            if error.code is not Code.NOT_FOUND or f"'{name}'" not in str(error):
-                raise
-        # The task was cut off when it should have been told. It ran nothing, so this is no repeat.
-        self._current.pop(graph, None)
-        name = self.name_on(graph, device, life)
-        return self._context.execute(name, device.path, inputs, (), len(graph.outputs), cancellation)
+            if error.code is Code.NOT_FOUND and name in str(error):
+                self._current.get(graph, {}).pop(device.task, None)
+            raise
 
     def sweep(self) -> None:
         with self._lock:
             self._sweep()
 
     def clear(self) -> None:
-        self._current.clear()
-        self.sweep()
+        with self._lock:
+            self._current.clear()
+            self._sweep()
 
     def _sweep(self) -> None:
-        if len(self._all) > len(self._current):
-            for registration in self._all - set(self._current.values()):
-                self._all.remove(registration)
-                for name in registration.names:
+        # A removal that fails takes the messages behind it down too.
+        if self._under_way:
+            return
+        in_use = {names for by_task in self._current.values() for _, names in by_task.values()}
+        for names in self._registered - in_use:
+            self._registered.remove(names)
+            for name in names:
+                with contextlib.suppress(NativeError):
                     self._context.remove_function(name)
+        self._sweep_at = 2 * len(self._registered)

@@ -186,7 +186,7 @@ Job = Callable[[], Callable[[], None]]
 
 
 class _Workers:
-    """Threads that never end, as a Context requires. There are as many as calls were ever in flight at once."""
+    """Threads that are kept for good. There are as many as calls were ever in flight at once."""
 
     def __init__(self) -> None:
         self.idle: list[tuple[threading.Lock, list[Job]]] = []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -14,10 +13,6 @@ from cluster.errors import ConfigError
 from cluster.topology.config import ClusterConfig
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-
-def _all(*decorators: Callable[[F], F]) -> Callable[[F], F]:
-    return lambda command: functools.reduce(lambda inner, decorate: decorate(inner), reversed(decorators), command)
 
 
 def complete_name(_context: click.Context, _parameter: click.Parameter, prefix: str) -> list[str]:
@@ -44,13 +39,19 @@ in_process_option = click.option(
 log_dir_option = click.option(
     "--log-dir", type=click.Path(file_okay=False), help="Keep the tasks' logs in this folder."
 )
-placement_options: Any = _all(
+_PLACEMENT_OPTIONS = (
     click.option(
         "--network", metavar="KIND", help="direct, proxied (for network faults) or trusted (open to other hosts)."
     ),
     click.option("--host", "hosts", multiple=True, metavar="HOST", help="Run tasks there, through ssh. Repeatable."),
     click.option("--slurm", is_flag=True, default=None, help="Run tasks on the nodes of this Slurm allocation."),
 )
+
+
+def placement_options(command: F) -> F:
+    for option in reversed(_PLACEMENT_OPTIONS):
+        option(command)
+    return command
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from cluster.events import Event, History
 from cluster.installation import require_linux
 from cluster.topology import definitions, faults
 from cluster.topology.config import ClusterConfig
+from cluster.topology.faults import AnyFault
 from cluster.topology.fields import ByteRate, Duration, Signal
 from cluster.topology.names import TaskName, known_group, known_task
 from cluster.topology.state import ClusterState, State, Task
@@ -401,7 +402,7 @@ class Cluster:
             self._attachment.follow()
         return result
 
-    def _inject(self, fault: faults.AnyFault) -> Fault:
+    def _inject(self, fault: AnyFault) -> Fault:
         return Fault(self._undo, self._change(self._owner.inject, fault), fault)
 
     def _undo(self, *fault_ids: int) -> None:

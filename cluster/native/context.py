@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from cluster.native.handles import Handle
-from cluster.native.library import NativeError, api
+from cluster.native.library import api
 from cluster.native.ops import Attrs
 
 _EXPLICIT_PLACEMENT, _SILENT_PLACEMENT = 0, 2
@@ -30,12 +30,30 @@ class Cancellation:
         api.TFE_CancellationManagerStartCancel(self.pointer)
 
 
+class _Executor:
+    """Makes this thread's calls inside the block wait for each answer.
+
+    A new one each time: an old one remembers errors, and after a remote function would wait on every task.
+    """
+
+    __slots__ = ("_context", "_pointer")
+
+    def __init__(self, context: int) -> None:
+        self._context = context
+
+    def __enter__(self) -> None:
+        self._pointer = api.TFE_NewExecutor(False, False, 0)
+        api.TFE_ContextSetExecutorForThread(self._context, self._pointer)
+
+    def __exit__(self, *_: object) -> None:
+        api.TFE_DeleteExecutor(self._pointer)
+
+
 class Context:
     """Never deleted: it owns a server, which TensorFlow cannot stop.
 
-    Each thread that calls it gets an executor of its own that waits for the answer to every request. So an
-    error belongs to the call that caused it, no call overtakes an earlier one, and one blocked call delays no other.
-    Those threads must never end, since a new thread could inherit a dead one's executor.
+    Requests are not pipelined as they are by default. So an error belongs to the call that caused it, no call
+    overtakes an earlier one, and a blocked call delays no other and can be cancelled.
     """
 
     def __init__(self, pointer: int) -> None:
@@ -53,24 +71,19 @@ class Context:
         finally:
             api.TFE_DeleteContextOptions(options)
 
-    def _executor(self) -> int:
-        try:
-            return int(self._thread.waiting)
-        except AttributeError:
-            self._thread.waiting = api.TFE_NewExecutor(False, False, 0)
-            self._thread.streaming = api.TFE_NewExecutor(False, True, 0)
-            api.TFE_ContextSetExecutorForThread(self.pointer, self._thread.waiting)
-            return int(self._thread.waiting)
-
     @contextmanager
-    def _streaming(self) -> Iterator[None]:
+    def _streaming(self) -> Iterator[int]:
         """Send this thread's requests down each task's ordered stream, without waiting for answers."""
-        waiting = self._executor()
-        api.TFE_ContextSetExecutorForThread(self.pointer, self._thread.streaming)
+        if not hasattr(self._thread, "executor"):
+            # Never deleted, since an answer may come back to it at any time.
+            self._thread.executor = api.TFE_NewExecutor(False, True, 0)
+        api.TFE_ContextSetExecutorForThread(self.pointer, self._thread.executor)
         try:
-            yield
+            yield self._thread.executor
         finally:
-            api.TFE_ContextSetExecutorForThread(self.pointer, waiting)
+            api.TFE_ExecutorClearError(self._thread.executor)
+            with _Executor(self.pointer):
+                pass
 
     @property
     def id(self) -> int:
@@ -79,12 +92,12 @@ class Context:
 
     def set_server_def(self, server_def: bytes) -> None:
         """Only once for a context: a second call leaks a server and makes old handles crash."""
-        self._executor()
-        api.TFE_ContextSetServerDef(self.pointer, _KEEP_ALIVE_FOREVER, server_def, len(server_def))
+        with _Executor(self.pointer):
+            api.TFE_ContextSetServerDef(self.pointer, _KEEP_ALIVE_FOREVER, server_def, len(server_def))
 
     def update_server_def(self, server_def: bytes) -> None:
-        self._executor()
-        api.TFE_ContextUpdateServerDef(self.pointer, _KEEP_ALIVE_FOREVER, server_def, len(server_def))
+        with _Executor(self.pointer):
+            api.TFE_ContextUpdateServerDef(self.pointer, _KEEP_ALIVE_FOREVER, server_def, len(server_def))
 
     def is_alive(self, task_path: str) -> bool:
         return bool(api.TFE_ContextCheckAlive(self.pointer, task_path.encode()))
@@ -107,12 +120,9 @@ class Context:
 
     def flush_stream(self, device: str) -> None:
         """Wait until the device's task has dealt with all that was streamed to it."""
-        try:
-            with self._streaming():
-                self.execute("Timestamp", device, (), (), 1)
-                api.TFE_ExecutorWaitForAllPendingNodes(self._thread.streaming)
-        finally:
-            api.TFE_ExecutorClearError(self._thread.streaming)
+        with self._streaming() as executor:
+            self._execute("Timestamp", device, (), (), 1, None)
+            api.TFE_ExecutorWaitForAllPendingNodes(executor)
 
     def remove_function(self, name: str) -> None:
         with self._streaming():
@@ -124,12 +134,8 @@ class Context:
         return Handle(api.TFE_CreatePackedTensorHandle(self.pointer, pointers, ctypes.byref(count)))
 
     def copy(self, handle: Handle, device: str) -> Handle:
-        executor = self._executor()
-        try:
+        with _Executor(self.pointer):
             return Handle(api.TFE_TensorHandleCopyToDevice(handle.pointer, self.pointer, device.encode()))
-        except NativeError:
-            api.TFE_ExecutorClearError(executor)
-            raise
 
     def execute(
         self,
@@ -140,7 +146,18 @@ class Context:
         output_count: int,
         cancellation: Cancellation | None = None,
     ) -> list[Handle]:
-        self._executor()
+        with _Executor(self.pointer):
+            return self._execute(op_or_function, device, inputs, attrs, output_count, cancellation)
+
+    def _execute(
+        self,
+        op_or_function: str,
+        device: str,
+        inputs: Sequence[Handle],
+        attrs: Attrs,
+        output_count: int,
+        cancellation: Cancellation | None,
+    ) -> list[Handle]:
         op = api.TFE_NewOp(self.pointer, op_or_function.encode())
         try:
             api.TFE_OpSetDevice(op, device.encode())
@@ -153,9 +170,6 @@ class Context:
                 api.TFE_OpSetCancellationManager(op, cancellation.pointer)
             outputs = (ctypes.c_void_p * output_count)()
             api.TFE_Execute(op, outputs, ctypes.byref(ctypes.c_int(output_count)))
-            return [Handle(pointer) for pointer in outputs]
-        except NativeError:
-            api.TFE_ExecutorClearError(self._thread.waiting)
-            raise
+            return [Handle(pointer or 0) for pointer in outputs]
         finally:
             api.TFE_DeleteOp(op)

@@ -96,7 +96,8 @@ def _to_numpy(dtype: DType) -> np.dtype[Any]:
         return np.dtype(dtype.name)
     import ml_dtypes
 
-    return np.dtype(getattr(ml_dtypes, dtype.name))
+    scalar_type: type[np.generic] = getattr(ml_dtypes, dtype.name)
+    return np.dtype(scalar_type)
 
 
 @functools.lru_cache(maxsize=256)

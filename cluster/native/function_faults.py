@@ -53,7 +53,7 @@ def _word(address: int) -> int:
     return _POINTER.from_address(address).value or 0
 
 
-def _never_freed(words: list[int]) -> ctypes.Array[ctypes.c_void_p]:
+def _never_freed(words: list[Any]) -> ctypes.Array[ctypes.c_void_p]:
     """Memory that outlives the interpreter, since TensorFlow's threads do."""
     calloc = ctypes.CDLL(None).calloc
     calloc.restype = _POINTER
@@ -98,7 +98,6 @@ def _fault_for(options: int) -> GraphPassFailure | None:
     return None
 
 
-@ctypes.CFUNCTYPE(_POINTER, _POINTER, _POINTER, _POINTER)
 def _run_pass(result: int, _this: int, options: int) -> int:
     _POINTER.from_address(result).value = _OK
     if fault := _fault_for(options):
@@ -109,6 +108,9 @@ def _run_pass(result: int, _this: int, options: int) -> int:
         _POINTER.from_address(status).value = _OK
         api.TF_DeleteStatus(status)
     return result
+
+
+_RUN_PASS = ctypes.CFUNCTYPE(_POINTER, _POINTER, _POINTER, _POINTER)(_run_pass)
 
 
 @functools.cache
@@ -164,7 +166,7 @@ def arm(life: int, faults: Mapping[int, FunctionFailure]) -> None:
         if passes or earlier:
             vtable, idle = _register_pass()
             # While nothing is armed, no Python runs on TensorFlow's threads.
-            vtable[4] = _address(_run_pass) if _armed else idle
+            vtable[4] = _address(_RUN_PASS) if _armed else idle
 
 
 def self_test() -> None:

@@ -82,6 +82,7 @@ _SIGNATURES = {
     "TFE_ContextRemoveFunction": "v:ps!",
     "TFE_ContextSetExecutorForThread": "v:pp",
     "TFE_NewExecutor": "p:bbi",
+    "TFE_DeleteExecutor": "v:p",
     "TFE_ExecutorClearError": "v:p",
     "TFE_ExecutorWaitForAllPendingNodes": "v:p!",
     "TFE_NewCancellationManager": "p:",

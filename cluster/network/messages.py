@@ -22,7 +22,8 @@ def drops_handle(method: str, request: bytes) -> bool:
 
 def is_housekeeping(method: str, request: bytes) -> bool:
     """Freeing handles and registering functions happen at moments that users do not choose."""
-    return _queue_item(method, request) not in (None, *_WORK)
+    confirms_registration = method == "StreamingEnqueue" and b"\x12\x09Timestamp" in request[:64]
+    return confirms_registration or _queue_item(method, request) not in (None, *_WORK)
 
 
 def context_id(path: str, request: bytes) -> int | None:

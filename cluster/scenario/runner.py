@@ -139,7 +139,7 @@ class Performer:
         return result
 
     def _tasks(self, entry: Entry) -> tuple[str, ...]:
-        step, tasks = entry.step, []
+        step, tasks = entry.step, list[str]()
         for place in step.places().values():
             with contextlib.suppress(ClusterError):
                 state = self.stage.cluster.state
@@ -151,7 +151,7 @@ class Performer:
         return tuple(tasks)
 
     def _judge(self, entry: Entry, tasks: tuple[str, ...]) -> Failure | None:
-        error, allowed = self.error, entry.modifiers.raises or [OK]
+        error, allowed = self.error, [*map(str, entry.modifiers.raises)] or [OK]
         if isinstance(error, MismatchError):
             return Failure(reason=str(error), wanted=error.wanted, got=error.got, logs=self._logs(tasks))
         if _outcome(error) in allowed:

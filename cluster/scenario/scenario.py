@@ -130,7 +130,7 @@ class Scenario:
                 try:
                     entry.step.check(stage)
                 except CallError as error:
-                    if error.code not in entry.modifiers.raises:
+                    if str(error.code) not in entry.modifiers.raises:
                         raise
         if self.entries:
             with within("cluster"):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -103,7 +103,7 @@ class _Composer:
 
     def __init__(self, name: str, content: bytes) -> None:
         self._name = name
-        self._next = yaml.CBaseLoader(content).get_event
+        self._next: Callable[[], Any] = yaml.CBaseLoader(content).get_event
         self._anchors: dict[str, _Node] = {}
         self._values = 0
 

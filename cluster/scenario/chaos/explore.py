@@ -40,7 +40,7 @@ def try_script(config: ClusterConfig, actions: Iterable[Action], limit: int, tit
     """Run up to `limit` steps. An action on something that a fault kept from being made is passed over."""
     if config.network is Network.DIRECT:
         config = config.with_options(network=Network.PROXIED)
-    model, ran, steps, ok = Model(), [], [], True
+    model, ran, steps, ok = Model(), [], list[dict[str, Any]](), True
     with performing(Scenario(title, config, []), history, planned_steps=limit) as performer:
         cluster = performer.stage.cluster
         for action in actions:
