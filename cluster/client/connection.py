@@ -180,7 +180,8 @@ os.register_at_fork(after_in_child=_idle.clear)
 
 def _new_connection(settings: Settings) -> Connection:
     configure_this_process()
-    config = definitions.session_config()
+    # Every task makes a pool of this size for each client, so it is smaller than a task's own.
+    config = definitions.session_config(request_threads=definitions.MIN_REQUEST_THREADS // 2)
     config.experimental.disable_eager_executor_streaming_enqueue = True
     return Connection(settings, Context.create(config.SerializeToString(), settings.explicit_placement), config)
 

@@ -10,7 +10,7 @@ from cluster.client.function_graph import FunctionGraph
 from cluster.client.scheduler import Call
 from cluster.client.session import Session
 from cluster.client.tensor import PackedTensor, Tensor
-from cluster.client.transfer import Value, check_size, move
+from cluster.client.transfer import Value, check_size, download, move
 from cluster.errors import CallError, Code, RemoteError
 from cluster.native.dtypes import Array, DType
 from cluster.native.handles import Handle
@@ -204,9 +204,7 @@ class Eager:
 
     def _download(self, call: Call, value: Value) -> Array:
         self.session.check_alive(call, value)
-        array = move(self.session.connection, value, self.session.home).view(value.dtype, value.shape)
-        # What came over the wire is the caller's alone, but a local tensor must not change under its handle.
-        return array.copy() if value.device == self.session.home else array
+        return download(self.session.connection, value)
 
     @staticmethod
     def _check_readable(dtype: DType) -> None:

@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
+from collections import deque
 from typing import NamedTuple
 
+import numpy as np
+
 from cluster.client.connection import Connection
+from cluster.client.scheduler import in_background
 from cluster.errors import CallError, Code
-from cluster.native.dtypes import DType, byte_size
+from cluster.native.dtypes import Array, DType, byte_size
 from cluster.native.handles import Handle
-from cluster.native.ops import Attrs, bind, encode_attr
+from cluster.native.ops import Attrs, bind, encode_attr, encode_attrs
 from cluster.topology.names import Device
 
 # A gRPC message holds less than 2 GiB, header included, and some TensorFlow versions abort the sender past that.
 MAX_BYTES = 2**31 - 2**16
 # Up to here a value rides in the request. A larger one is pulled, which costs a round trip and saves two copies.
 _INLINE_BYTES = 256 * 2**10
+# From this size on, glibc maps fresh pages for every buffer.
+_PIECES_FROM_BYTES = 32 * 2**20
+_PIECE_BYTES = 8 * 2**20
+_PIECES_AT_ONCE = 3
+_SPLITTABLE = {dtype for dtype in DType if hasattr(np, dtype.name)} | {DType.bfloat16}
 _BYTES_PER_STRING = 5
 _wire_numbers = itertools.count()
 _free_wires: list[bytes] = []
@@ -73,6 +83,47 @@ def move(connection: Connection, value: Value, target: Device) -> Handle:
     if value.device.task == connection.settings.name and size <= _INLINE_BYTES:
         return connection.context.copy(value.handle, target.path)
     return _over_wire(connection, value, target)
+
+
+def download(connection: Connection, value: Value) -> Array:
+    """The value, in an array that is the caller's alone."""
+    home = Device(connection.settings.name)
+    if value.device == home:
+        return value.handle.view(value.dtype, value.shape).copy()
+    if value.dtype in _SPLITTABLE and _PIECES_FROM_BYTES <= value.byte_size and math.prod(value.shape) < 2**31:
+        return _download_in_pieces(connection, value, home)
+    return move(connection, value, home).view(value.dtype, value.shape)
+
+
+def _download_in_pieces(connection: Connection, value: Value, home: Device) -> Array:
+    """Buffers for small pieces are reused, where one for the whole would be faulted in page by page, twice."""
+    context, device = connection.context, value.device.path
+    result = np.empty(value.shape, value.dtype.numpy)
+    flat, step = result.reshape(-1), _PIECE_BYTES // result.itemsize
+    targets = [flat[start : start + step] for start in range(0, flat.size, step)]
+
+    def run(op_type: str, tensor: Handle, *numbers: object, **attrs: int) -> list[Handle]:
+        op = bind(op_type, (value.dtype, *[DType.int32] * len(numbers)), encode_attrs(op_type, attrs))
+        local = (Handle.from_array(context.pointer, np.array(number, np.int32), DType.int32) for number in numbers)
+        inputs = [tensor, *(context.copy(handle, device) for handle in local)]
+        return context.execute(op_type, device, inputs, op.attrs, len(op.outputs))
+
+    line = value.handle if len(value.shape) == 1 else run("Reshape", value.handle, [-1])[0]
+    pieces = run("SplitV", line, [target.size for target in targets], 0, num_split=len(targets))
+    waiting = deque(zip(pieces, targets, strict=True))
+
+    def receive() -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                piece, target = waiting.popleft()
+                target[:] = _over_wire(connection, value._replace(handle=piece), home).view(value.dtype, target.shape)
+
+    for lane in [in_background(receive) for _ in range(_PIECES_AT_ONCE)]:
+        lane.wait(None)
+        if lane.error:
+            waiting.clear()
+            raise lane.error
+    return result
 
 
 def _over_wire(connection: Connection, value: Value, target: Device) -> Handle:

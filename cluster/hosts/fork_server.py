@@ -23,9 +23,10 @@ def main(descriptor: int, owner: int) -> None:
     channel = socket.socket(fileno=descriptor)
     preload = channel.recv(MAX_MESSAGE).decode()
     if preload == "library":
-        from cluster.native.library import warm_up
+        from cluster.native.library import warm_up, warm_up_matmul
 
         warm_up()
+        warm_up_matmul()
     elif preload == "tensorflow":
         __import__("tensorflow")
     from cluster.hosts import task_process

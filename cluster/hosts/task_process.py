@@ -1,6 +1,7 @@
 """What a freshly forked task does: take on its environment, then serve or run its program."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import sys
@@ -9,6 +10,8 @@ from multiprocessing.connection import Connection
 from cluster.hosts.host import Program, Server
 from cluster.native.library import NativeError
 from cluster.native.server import start_server
+
+_TRIM_SECONDS = 3.0
 
 
 def warm_up_tensorflow() -> None:
@@ -53,7 +56,12 @@ def _serve(server: Server, control: Connection) -> None:
         control.send(str(error))
         return
     control.send(None)
+    trim = ctypes.CDLL(None).malloc_trim
     while True:
+        if not control.poll(_TRIM_SECONDS):
+            # Freed tensors in the middle of the heap would otherwise stay with this process.
+            trim(0)
+            continue
         life, faults = control.recv()
         from cluster.native.function_faults import arm
 

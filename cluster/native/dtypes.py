@@ -70,6 +70,15 @@ class DType(enum.IntEnum):
         return _to_numpy(self)
 
     @property
+    def epsilon(self) -> float:
+        """The step from 1 to the next value of a floating-point type."""
+        if hasattr(np, self.name):
+            return float(np.finfo(self.numpy).eps)
+        import ml_dtypes
+
+        return float(ml_dtypes.finfo(self.numpy).eps)
+
+    @property
     def is_opaque(self) -> builtins.bool:
         return self in (DType.resource, DType.variant)
 

@@ -192,3 +192,12 @@ def take_buffer(buffer: int) -> bytes:
 def warm_up() -> None:
     """Build the op registry, which every process would otherwise do during its first op."""
     api.TF_OpIsStateful(b"NoOp")
+
+
+def warm_up_matmul() -> None:
+    """Have oneDNN compile its matrix kernels, which costs each forked task 15 ms and 4 MB if left to it."""
+    if hasattr(load(), "dnnl_sgemm"):
+        size, one = ctypes.c_int64(4), ctypes.c_float(1)
+        factor, product = (ctypes.c_float * 16)(), (ctypes.c_float * 16)()
+        plain = ctypes.c_char(b"N")
+        load().dnnl_sgemm(plain, plain, size, size, size, one, factor, size, factor, size, one, product, size)

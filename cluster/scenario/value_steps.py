@@ -262,9 +262,7 @@ class Expect(ValueStep, frozen=True):
         if self.tolerance is not None and dtype is not DType.string:
             same = _close(wanted, got, 0, self.tolerance)
         elif "float" in dtype.name or "complex" in dtype.name:
-            import ml_dtypes
-
-            same = _close(wanted, got, _ROUNDING_STEPS * float(ml_dtypes.finfo(dtype.numpy).eps), 0)
+            same = _close(wanted, got, _ROUNDING_STEPS * dtype.epsilon, 0)
         else:
             same = np.asarray(wanted == got)
         if same.all():

@@ -55,7 +55,7 @@ def server_def(addresses: Addresses, task: TaskName, config: Proto | None = None
     )
 
 
-def session_config(threads: int | None = None, gpus: int = 0) -> Proto:
+def session_config(threads: int | None = None, gpus: int = 0, request_threads: int = MIN_REQUEST_THREADS) -> Proto:
     from cluster import protos
 
     return protos.new(
@@ -63,5 +63,5 @@ def session_config(threads: int | None = None, gpus: int = 0) -> Proto:
         device_count={"GPU": gpus},
         gpu_options={"allow_growth": True} if gpus else None,
         intra_op_parallelism_threads=threads,
-        inter_op_parallelism_threads=max(MIN_REQUEST_THREADS, threads or len(os.sched_getaffinity(0))),
+        inter_op_parallelism_threads=max(request_threads, threads or len(os.sched_getaffinity(0))),
     )
