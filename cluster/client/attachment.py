@@ -12,7 +12,7 @@ from cluster import protos
 from cluster.client.connection import Connection, Settings
 from cluster.client.scheduler import in_background
 from cluster.client.view import ClusterView
-from cluster.errors import ClusterError, Code, RemoteError
+from cluster.errors import ClusterError, Code, ConfigError, RemoteError
 from cluster.native.context import Context
 from cluster.native.settings import configure_this_process
 from cluster.topology.names import TaskName
@@ -49,6 +49,8 @@ class Attachment:
         # TensorFlow is imported first, so that it logs as its user has set it to.
         from tensorflow.python.eager import context, executor
 
+        if not context.executing_eagerly():
+            raise ConfigError("attach_tensorflow() needs eager execution; call it outside any tf.function or graph")
         configure_this_process()
         self.view = view
         self._python_context = context.context()

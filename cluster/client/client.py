@@ -258,9 +258,10 @@ class Client:
         finally:
             self._tracing.trace = outer
 
-    def switch(self, cluster: Joinable) -> None:
+    def switch(self, cluster: Joinable, name: object = None) -> None:
         """Move to another cluster. Functions come along; tensors and variables are lost."""
         self.close()
+        self._wanted_name = self._wanted_name if name is None else TaskName.parse(name)
         self._eager = self._join(cluster, None, {})
 
     def close(self) -> None:

@@ -183,6 +183,7 @@ def _new_connection(settings: Settings) -> Connection:
     # Every task makes a pool of this size for each client, so it is smaller than a task's own.
     config = definitions.session_config(request_threads=definitions.MIN_REQUEST_THREADS // 2)
     config.experimental.disable_eager_executor_streaming_enqueue = True
+    config.experimental.collective_group_leader = settings.name.path
     return Connection(settings, Context.create(config.SerializeToString(), settings.explicit_placement), config)
 
 

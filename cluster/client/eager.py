@@ -96,7 +96,7 @@ class Eager:
         tensors = [self.own(operand) for operand in operands]
         device = wanted or self.session.home
         parts = [part for tensor in tensors for part in tensor.parts]
-        homes = [tensor.parts[0].task for tensor in tensors]
+        graph = graph.unpacked(tuple(tuple(part.task for part in tensor.parts) for tensor in tensors), device.task)
         holders = [part.task for part in parts if part.element_type is DType.resource and part.task]
 
         def work(call: Call) -> list[Value]:
@@ -107,8 +107,8 @@ class Eager:
             for value in values:
                 if value.device.task != device.task and value.device.task not in graph.tasks:
                     check_size(value.byte_size, f"The input on {value.device.task}")
-            variant = graph.under_faults(self.session.view.state().faults, device.task, homes)
-            handles = [tensor.value.handle for tensor in tensors]
+            variant = graph.under_faults(self.session.view.state().faults, device.task, [part.task for part in parts])
+            handles = [value.handle for value in values]
             name = self.session.functions.name_on(variant, device, call.lives.get(device.task))
             cancellation = self.session.scheduler.commit(call, cancellable=True)
             outputs = self.session.functions.call(variant, name, device, handles, cancellation)
@@ -124,7 +124,7 @@ class Eager:
         return self._outputs(call, graph.outputs, [device for _, device in graph.results])
 
     def _locate(self, call: Call, handle: Handle, dtype: DType) -> Value:
-        device = Device.parse(handle.device())
+        device = Device.parse(handle.device() or self.session.name)
         return Value(handle, dtype, handle.shape(), device, self.session.life_of(call, device.task))
 
     def pack(self, tensors: Sequence[Tensor]) -> PackedTensor:
@@ -134,7 +134,7 @@ class Eager:
 
         def work(call: Call) -> Value:
             handle = self._context.pack([self.usable(call, part).handle for part in parts])
-            device = Device(self.session.name, handle.device().rpartition("/device:")[2])
+            device = Device(self.session.name, str(handle.device()).rpartition("/device:")[2])
             return parts[0].value._replace(handle=handle, device=device, life=self.session.life)
 
         return PackedTensor(self, self.session.perform(self.new_call("Packing", None, parts, work)), parts)

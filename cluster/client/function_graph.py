@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from cluster import protos
@@ -22,6 +23,10 @@ _serial_numbers = itertools.count()
 @functools.lru_cache(maxsize=4096)
 def _task_of(device: str) -> TaskName | None:
     return next(iter(tasks_mentioned(device)), None)
+
+
+def _is_partial(device: str) -> bool:
+    return bool(device) and not re.search("job:|replica:|task:", device)
 
 
 def _references(node: Proto) -> Iterator[Proto]:
@@ -51,15 +56,17 @@ class FunctionGraph:
         self.outputs = tuple(DType(argument.type) for argument in main.signature.output_arg)
         self.results = tuple(results) or tuple((Spec(dtype, None), None) for dtype in self.outputs)
         nodes = (node for function in (main, *library) for node in function.node_def)
-        kinds = dict.fromkeys((node.op, _task_of(node.device)) for node in nodes)
-        placed = [(effects(op), task) for op, task in kinds if op not in self.library]
-        self.tasks = tuple(dict.fromkeys(task for _, task in kinds if task))
+        kinds = dict.fromkeys((node.op, node.device) for node in nodes)
+        self._has_partial_devices = any(_is_partial(device) for _, device in kinds)
+        placed = [(effects(op), _task_of(device)) for op, device in kinds if op not in self.library]
+        self.tasks = tuple(dict.fromkeys(task for _, device in kinds if (task := _task_of(device))))
         self.touches = tuple(task for effect, task in placed if effect.stateful)
         self.writes = tuple(task for effect, task in placed if effect.writes)
         self.blocks = any(effect.blocks for effect, _ in placed)
+        self._unpacked: dict[object, FunctionGraph] = {}
         self._faulted: tuple[object, FunctionGraph | None] = (None, None)
 
-    def renamed(self) -> list[Proto]:
+    def renamed(self, caller: TaskName | None = None) -> list[Proto]:
         """Every function under a name that no other has had, the main one last."""
         suffix = f"_{next(_serial_numbers)}"
         functions = [_copy(function) for function in (*self.library.values(), self.main)]
@@ -71,7 +78,35 @@ class FunctionGraph:
                 for reference in _references(node):
                     if reference.name in self.library:
                         reference.name += suffix
+        for node in functions[-1].node_def if caller and self._has_partial_devices else ():
+            # TensorFlow would match "/cpu:0" against every task, and refuse an output that is placed so.
+            if caller and _is_partial(node.device):
+                node.device = caller.path + "/" + node.device.lstrip("/")
         return functions
+
+    def unpacked(self, layout: tuple[tuple[TaskName | None, ...], ...], caller: TaskName) -> FunctionGraph:
+        """With one argument for each part of a packed one. `layout` gives the tasks of each argument's parts.
+
+        TensorFlow can do this itself, but forgets its composite devices at the next cluster update.
+        """
+        if all(len(tasks) == 1 for tasks in layout):
+            return self
+        if (layout, caller) not in self._unpacked:
+            main, parts = _copy(self.main), {}
+            main.ClearField("arg_attr")
+            main.signature.ClearField("input_arg")
+            for argument, tasks in zip(self.main.signature.input_arg, layout, strict=True):
+                parts[argument.name] = {task: argument.name + f"_part{i}" * bool(i) for i, task in enumerate(tasks)}
+                for name in parts[argument.name].values():
+                    main.signature.input_arg.add(name=name, type=argument.type)
+            for node in main.node_def:
+                for position, edge in enumerate(node.input):
+                    if len(parts.get(edge, ())) > 1:
+                        if (task := _task_of(node.device) or caller) not in parts[edge]:
+                            raise CallError(f"the node {node.name} is on {task}, where its packed input has no part")
+                        node.input[position] = parts[edge][task]
+            self._unpacked[layout, caller] = FunctionGraph(main, list(self.library.values()), self.results)
+        return self._unpacked[layout, caller]
 
     def under_faults(
         self, faults: Mapping[int, AnyFault], caller: TaskName, input_tasks: Sequence[TaskName | None]

@@ -44,7 +44,7 @@ class FunctionRegistry:
                 self._sweep()
             self._under_way += 1
         try:
-            names = self._register(graph, None if life is None else device)
+            names = self._register(graph, device, is_remote=life is not None)
             with self._lock:
                 self._current.setdefault(graph, {})[device.task] = (life, names)
             return names[-1]
@@ -52,18 +52,18 @@ class FunctionRegistry:
             with self._lock:
                 self._under_way -= 1
 
-    def _register(self, graph: FunctionGraph, confirmed_by: Device | None) -> Names:
-        if confirmed_by:
+    def _register(self, graph: FunctionGraph, device: Device, is_remote: bool) -> Names:
+        if is_remote:
             # A stream that broke while idle loses its next message.
             with contextlib.suppress(NativeError):
-                self._context.flush_stream(confirmed_by.path)
-        functions = graph.renamed()
+                self._context.flush_stream(device.path)
+        functions = graph.renamed(device.task)
         names = tuple(function.signature.name for function in functions)
         self._registered.add(names)
         for function in functions:
             self._context.add_function(function.SerializeToString())
-        if confirmed_by:
-            self._context.flush_stream(confirmed_by.path)
+        if is_remote:
+            self._context.flush_stream(device.path)
         return names
 
     def call(

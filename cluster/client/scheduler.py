@@ -86,7 +86,7 @@ class Scheduler:
         with self._lock:
             call.is_asynchronous = asynchronous
             self.unsettled[call] = None
-            predecessors = {need for need in call.needs if not need.is_settled}
+            predecessors = {need for need in call.needs if not need.is_done}
             thread = threading.get_ident()
             for task in call.touches if self._tails else ():
                 predecessors.update(self._tails.get(task, ()), self._tails.get((thread, task), ()))
@@ -116,6 +116,9 @@ class Scheduler:
             if call.is_done:
                 return
             call.conclude(None, make_error())
+            for waiter in call.followers:
+                if call in waiter.needs and not waiter.is_asynchronous:
+                    waiter.conclude(None, call.error)
             if fence and call.is_committed and call.writes and not call.blocks:
                 for task in call.writes:
                     call.lanes.append(task)

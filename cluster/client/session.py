@@ -18,7 +18,7 @@ from cluster.client.function_registry import FunctionRegistry
 from cluster.client.scheduler import Call, Scheduler, in_background
 from cluster.client.transfer import Value
 from cluster.client.view import ClusterView
-from cluster.errors import Code, RemoteError
+from cluster.errors import CallError, Code, RemoteError
 from cluster.native.library import NativeError
 from cluster.topology.names import Device, TaskName
 from cluster.topology.state import ClusterState, State
@@ -56,7 +56,11 @@ class Session:
         self.functions = FunctionRegistry(self.connection.context)
         try:
             self.connection.open(view, scope)
-            self.perform(Call("Connecting", (self.name,), lambda _: self.connection.follow()))
+            connecting = Call("Connecting", (self.name,), lambda _: self.connection.follow())
+            self.scheduler.submit(connecting, asynchronous=False)
+            # Tasks known to be paused or cut off are left out, so a short timeout would only punish a slow machine.
+            connecting.wait(max(_UPDATE_SECONDS - (options.timeout or 0), 0))
+            self.result(connecting)
         except BaseException:
             self.close()
             raise
@@ -64,7 +68,7 @@ class Session:
     def submit(self, call: Call, *, wait: bool = False) -> None:
         """Start the call, and finish it too unless this thread is asynchronous and `wait` is not set."""
         if self.is_closed:
-            raise RemoteError(f"{self.name} is closed.", Code.FAILED_PRECONDITION, self.name)
+            raise CallError(f"{self.name} is closed.", Code.FAILED_PRECONDITION, self.name)
         asynchronous = self.options.asynchronous and not wait
         if asynchronous and len(self.scheduler.unsettled) >= MAX_PENDING_CALLS and (oldest := self.scheduler.oldest()):
             self._await(oldest, self.options.timeout, own=False)
@@ -175,7 +179,8 @@ class Session:
     def follow(self) -> None:
         """After a change to the cluster. If the update fails, the next call that needs it says why."""
         if not self.is_closed and self.connection.is_behind(self.view.state()):
-            in_background(self.connection.follow).wait(min(self.options.timeout or _UPDATE_SECONDS, _UPDATE_SECONDS))
+            patience = min((self.options.timeout or math.inf) + _STALL_SECONDS, _UPDATE_SECONDS)
+            in_background(self.connection.follow).wait(patience)
 
     def close(self, leave: bool = False) -> None:
         """`leave` is for servers that outlive this process's use of them. It costs an update, and so four threads."""

@@ -90,7 +90,7 @@ def download(connection: Connection, value: Value) -> Array:
     home = Device(connection.settings.name)
     if value.device == home:
         return value.handle.view(value.dtype, value.shape).copy()
-    if value.dtype in _SPLITTABLE and _PIECES_FROM_BYTES <= value.byte_size and math.prod(value.shape) < 2**31:
+    if value.dtype in _SPLITTABLE and value.byte_size >= _PIECES_FROM_BYTES and math.prod(value.shape) < 2**31:
         return _download_in_pieces(connection, value, home)
     return move(connection, value, home).view(value.dtype, value.shape)
 

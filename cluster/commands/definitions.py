@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+import re
 
 import click
 
 from cluster.commands import options
 from cluster.topology import definitions
+from cluster.topology.config import ClusterConfig
 from cluster.topology.names import known_task
 
 
@@ -47,4 +49,31 @@ def spec(config: str | None, jobs: tuple[str, ...], form: str, task: str | None)
         click.echo(definitions.server_def(addresses, name or next(iter(addresses))), nl=False)
 
 
-COMMANDS = (spec,)
+@click.command()
+@click.argument("config", type=click.Path())
+@click.option("--image", required=True, help="An image with Python and TensorFlow.")
+@click.option("--name", default="tfcluster", show_default=True, help="Begins the name of every object.")
+@click.option("--serve", multiple=True, metavar="JOB", help="Give this job plain servers, not COMMAND. Repeatable.")
+@click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="[-- COMMAND]")
+def manifest(config: str, image: str, name: str, serve: tuple[str, ...], command: tuple[str, ...]) -> None:
+    """Print Kubernetes objects whose pods run servers, or COMMAND."""
+    import yaml
+
+    from cluster.topology import kubernetes
+
+    objects = kubernetes.manifest(ClusterConfig.from_file(config), name, image, command, serve)
+
+    class Dumper(yaml.SafeDumper):
+        def ignore_aliases(self, data: object) -> bool:
+            return True
+
+        def represent_text(self, text: str) -> yaml.Node:
+            """Kubernetes takes more words for booleans and numbers than PyYAML does, such as y and 1e3."""
+            is_plain = len(text) > 1 and re.fullmatch(r"[A-Za-z][\w./-]*", text)
+            return self.represent_scalar("tag:yaml.org,2002:str", text, None if is_plain else '"')
+
+    Dumper.add_representer(str, Dumper.represent_text)
+    click.echo(yaml.dump_all(objects, Dumper=Dumper, sort_keys=False, width=10**6), nl=False)
+
+
+COMMANDS = (spec, manifest)

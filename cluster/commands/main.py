@@ -27,7 +27,7 @@ _SECTIONS = {
     "Programs": {"launch": "programs", "exec": "programs"},
     "Clusters": {"up": "up", "ls": "running", "ps": "running", "logs": "running", "down": "running"},
     "Membership and faults": dict.fromkeys(_VERBS, "verbs"),
-    "Definitions": {"spec": "definitions"},
+    "Definitions": {"spec": "definitions", "manifest": "definitions"},
     "This machine": {"doctor": "doctor", "completion": "doctor"},
 }
 _MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}

@@ -59,6 +59,7 @@ def _show_restart(event: Event) -> None:
 @click.option("--config", type=click.Path(), help="Take the jobs from a file.")
 @click.option("--serve", multiple=True, metavar="JOB", help="Give this job plain servers instead. Repeatable.")
 @click.option("-m", "module", is_flag=True, help="SCRIPT is a module, as in python -m.")
+@click.option("-e", "--env", multiple=True, metavar="NAME=VALUE", help="Set a variable for the program. Repeatable.")
 @click.option("--no-fork", is_flag=True, help="Load TensorFlow in each task, and allow any command as SCRIPT.")
 @click.option("--max-restarts", type=click.IntRange(0), default=0, metavar="N", help="Restart after up to N failures.")
 @click.option(
@@ -75,6 +76,7 @@ def launch(
     config: str | None,
     script: str,
     args: tuple[str, ...],
+    env: tuple[str, ...],
     no_fork: bool,
     name: str | None,
     log_dir: str | None,
@@ -85,6 +87,10 @@ def launch(
 ) -> None:
     """Run a script on each task, with its TF_CONFIG."""
     cluster_config = options.load_config(config, jobs, network=network, hosts=hosts, slurm=slurm)
+    for setting in env:
+        if not setting.find("=") > 0:
+            raise ConfigError(f"--env {setting}: write NAME=VALUE")
+    settings["env"] = dict(setting.split("=", 1) for setting in env)
     folder = log_dir or _new_log_folder()
     began = time.monotonic()
     cluster = Cluster(cluster_config, name=name or ANY_NAME, log_dir=folder, history=History(_show_restart))

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from cluster.control.named import Publication
     from cluster.control.owner import Owner
     from cluster.control.run import Run
-    from cluster.hosts.host import Preload
+    from cluster.control.supervisor import Launch
     from cluster.protos import Proto
 
 T = TypeVar("T")
@@ -112,8 +112,11 @@ class Cluster:
         atexit.register(cluster.stop)
         return cluster
 
-    def start(self, programs: Mapping[str, Preload] | None = None) -> Self:
+    def start(self) -> Self:
         """Returns once every task answers. If one cannot start, all that was begun is stopped."""
+        return self._start({})
+
+    def _start(self, programs: Mapping[str, Launch]) -> Self:
         with self._lock:
             if self._started:
                 return self
@@ -127,7 +130,7 @@ class Cluster:
                     self.name = self._publication.name
                 self._started = Owner(self.config, self._history, self._log_dir)
                 atexit.register(self.stop)
-                self._started.start(programs or {})
+                self._started.start(programs)
                 if self._publication:
                     self._publication.serve(self._started, self.stop)
             except BaseException:
@@ -348,7 +351,7 @@ class Cluster:
         if self._run and not self._run.is_finished:
             raise ClusterError("a program is running on this cluster already; wait for it first")
         plan = LaunchPlan.make(self.config, program, args, **options)
-        self.start({job: plan.launch.preload for job in self.config.jobs if job not in plan.serve})
+        self._start({job: plan.launch for job in self.config.jobs if job not in plan.serve})
         self._run = self._change(Run, self._owner, plan, self._history)
         return self._run
 

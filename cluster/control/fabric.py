@@ -26,39 +26,52 @@ class Fabric:
         self._faults: Mapping[int, NetworkFault] = {}
         self._gateways: dict[Site, str] = {}
         self._lock = threading.RLock()
-        # Every task is given one ClusterDef, so an address must be free on all hosts. A loopback host of this
-        # cluster's own makes that all but certain.
-        self._front_host = "127." + ".".join(str(1 + secrets.randbelow(254)) for _ in range(3))
-        if self.is_proxied and sites.remote:
+        self._front_hosts: dict[Site, str] = {}
+        if self.is_proxied and len(sites.with_proxies) > 1:
             from cluster.network.identity import new_identity
 
             identity = new_identity()
-            self._gateways = {site: f"{site.address}:{site.host.proxy('open_gateway', identity)}" for site in sites}
+            for site in sites.with_proxies:
+                self._gateways[site] = f"{site.address}:{site.host.proxy('open_gateway', identity)}"
 
     def reserve(self, site: Site, wanted: Address) -> tuple[int, str]:
         """The port for a server to listen on, and the address that the cluster advertises for it."""
         in_front = self.is_proxied and not self._sites.remote
         port = site.host.reserve(0 if in_front else wanted.port, self.is_exposed)
         if not self.is_proxied:
-            return port, f"{wanted.host if site.address == LOOPBACK else site.address}:{port}"
-        return port, self.advertise(site, port, wanted.port if in_front else 0)
+            return port, f"{site.address if self._sites.remote else wanted.host}:{port}"
+        if in_front and wanted.port:
+            if not self._listen(LOOPBACK, wanted.port):
+                raise StartError(f"port {wanted.port} cannot be kept: it is in use")
+            return port, f"{LOOPBACK}:{wanted.port}"
+        # On the server's own port, the address also works where a program passes its own entry on to its peers.
+        return port, self.advertise(site, port, same_port=not in_front and not wanted.port)
 
-    def advertise(self, site: Site, port: int, fixed_port: int = 0) -> str:
+    def advertise(self, site: Site, port: int, same_port: bool = False) -> str:
         if not self.is_proxied:
             return f"{site.address}:{port}"
-        host = self._front_host if self._sites.remote else LOOPBACK
-        for _ in range(1 if fixed_port else _LISTEN_ATTEMPTS):
-            front = self._sites.home.host.proxy("listen", host, fixed_port)
-            if front and all(self._ask(self._sites.remote, "listen", host, front)):
+        # Every task is given one ClusterDef, so an address must be free on all hosts. A loopback host that stands
+        # for one site of one cluster makes that all but certain.
+        unique = "127." + ".".join(str(1 + secrets.randbelow(254)) for _ in range(3))
+        host = self._front_hosts.setdefault(site, unique) if self._sites.remote else LOOPBACK
+        for attempt in range(_LISTEN_ATTEMPTS):
+            if front := self._listen(host, port if same_port and not attempt else 0):
                 return f"{host}:{front}"
+        raise StartError("the proxies found no port that is free on all hosts")
+
+    def _listen(self, host: str, port: int) -> int:
+        home, *others = self._sites.with_proxies
+        front: int = home.host.proxy("listen", host, port)
+        if front and not all(self._ask(others, "listen", host, front)):
             self.withdraw(f"{host}:{front}")
-        raise StartError(f"port {fixed_port or port} cannot be kept: it is in use")
+            return 0
+        return front
 
     def withdraw(self, address: str) -> None:
         if self.is_proxied:
             with self._lock:
                 self._routes.pop(address, None)
-                list(self._ask(list(self._sites), "unlisten", address))
+                list(self._ask(self._sites.with_proxies, "unlisten", address))
                 self._publish()
 
     def route(self, routes: Mapping[str, tuple[Site, Route]]) -> None:
@@ -78,15 +91,18 @@ class Fabric:
             self._publish()
 
     def reset(self, link: LinkFault) -> None:
-        list(self._ask(list(self._sites), "reset", link))
+        list(self._ask(self._sites.with_proxies, "reset", link))
 
     def _publish(self) -> None:
-        for here in self._sites:
+        for here in self._sites.with_proxies:
             routes = {
-                address: route if site is here else route._replace(gateway=self._gateways[site])
+                address: route._replace(gateway=self._gateway(site.neighbour or site, here))
                 for address, (site, route) in self._routes.items()
             }
             list(self._ask([here], "follow", Plan(routes, self._faults)))
+
+    def _gateway(self, site: Site, seen_from: Site) -> str | None:
+        return None if site is seen_from else self._gateways[site]
 
     def _ask(self, sites: list[Site], command: str, *arguments: object) -> Iterator[Any]:
         for site in sites:

@@ -109,5 +109,5 @@ def _locate(argv: tuple[str, ...], module: bool, fork: bool, is_local: bool) -> 
     except OSError as error:
         hint = "; to run a command, add --no-fork" if shutil.which(argv[0]) else ""
         raise ConfigError(f"cannot read the script {argv[0]}: {error.strerror}{hint}") from None
-    script = Program("script", argv, import_path=(os.path.dirname(os.path.realpath(argv[0])),))
+    script = Program("script", argv, source, (os.path.dirname(os.path.realpath(argv[0])),))
     return script, "tensorflow" if fork and not _SETS_IMPORT_TIME_VARIABLE.search(source) else "nothing"

@@ -13,10 +13,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from cluster.control.board import Board
 from cluster.control.fault_book import NEEDS_PROXY, FaultBook
-from cluster.control.supervisor import Slot, Supervisor
+from cluster.control.supervisor import Launch, Slot, Supervisor
 from cluster.errors import ClusterError, ConfigError
 from cluster.events import Event, FaultEvent, History, TaskEvent
-from cluster.hosts.host import Preload
 from cluster.network.plan import Route
 from cluster.topology.config import MAX_TASKS, Address, ClusterConfig, Job, Tasks, check_job_to_add
 from cluster.topology.faults import AnyFault, LinkFault
@@ -44,7 +43,7 @@ class Owner:
         self._client_addresses: dict[int, str] = {}
         self._clients_lock = threading.Lock()
 
-    def start(self, programs: Mapping[str, Preload]) -> None:
+    def start(self, programs: Mapping[str, Launch]) -> None:
         """Jobs in `programs` get their ports, and wait for a launch."""
         with self.changing():
             self.supervisor.connect(programs)

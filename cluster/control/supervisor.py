@@ -78,11 +78,12 @@ class Supervisor:
         self._lives: dict[int, Life] = {}
         self._is_closing = False
 
-    def connect(self, preloads: Mapping[str, Preload]) -> None:
+    def connect(self, launches: Mapping[str, Launch]) -> None:
         self.sites.connect()
         for site in self.sites.remote or [self.sites.home]:
             for name, job in self._config.jobs.items():
-                site.host.prepare(preloads.get(name, "library"), job.env)
+                launch = launches.get(name)
+                site.host.prepare(*((launch.preload, {**job.env, **launch.env}) if launch else ("library", job.env)))
         self.fabric = Fabric(self._config, self.sites)
         self._board.publish(is_direct=not self.fabric.is_proxied, is_exposed=self.fabric.is_exposed)
 
@@ -100,8 +101,7 @@ class Supervisor:
         if slot.job.gpus.each:
             slot.site.gpus_in_use.difference_update(slot.gpus)
         self.fabric.withdraw(slot.address)
-        if not slot.site.is_lost:
-            slot.site.host.release(slot.port)
+        slot.site.host.release(slot.port)
 
     def publish(self, superseded: Mapping[int, str] | None = None) -> None:
         with self._board.changed:
@@ -173,11 +173,13 @@ class Supervisor:
             raise StartError(f"{name} could not start: {error}" + (f"\nIts log ends:\n{log}" if log else "")) from None
 
     def _spec(self, slot: Slot, life: Life, addresses: definitions.Addresses) -> TaskSpec:
-        # A server listens on the port of its own entry, so behind a proxy that entry is not the advertised one.
-        own = {**addresses, slot.name: f"{LOOPBACK}:{slot.port}"} if self.fabric.is_proxied else addresses
+        # A server listens on the port of its own entry, which behind a proxy may not be the advertised one.
+        own = (
+            addresses if slot.address.endswith(f":{slot.port}") else {**addresses, slot.name: f"{LOOPBACK}:{slot.port}"}
+        )
         env = {"TF_NUM_INTRAOP_THREADS": str(slot.job.threads)} if slot.job.threads else {}
         if slot.launch:
-            env |= {**slot.launch.env, "TF_CONFIG": json.dumps(definitions.tf_config(own, slot.name))}
+            env["TF_CONFIG"] = json.dumps(definitions.tf_config(own, slot.name))
         if not slot.launch or any(name.job == "ps" for name in addresses):
             # By default TensorFlow waits for a dead peer for ever.
             env["GRPC_FAIL_FAST"] = "use_caller"
@@ -187,7 +189,7 @@ class Supervisor:
             port=slot.port,
             work=slot.launch.program if slot.launch else Server(self._server_def(slot, own)),
             preload=slot.launch.preload if slot.launch else "library",
-            job_env=slot.job.env,
+            job_env={**slot.job.env, **slot.launch.env} if slot.launch else slot.job.env,
             task_env=env,
             gpus=slot.gpus,
             directory=os.getcwd(),
@@ -197,7 +199,6 @@ class Supervisor:
 
     def _server_def(self, slot: Slot, addresses: definitions.Addresses) -> bytes:
         config = definitions.session_config(slot.job.threads, len(slot.gpus))
-        config.experimental.collective_group_leader = next(iter(addresses)).path
         if self._config.in_process and slot.gpus:
             config.gpu_options.visible_device_list = ",".join(slot.gpus)
         return bytes(definitions.server_def(addresses, slot.name, config).SerializeToString())

@@ -21,11 +21,14 @@ class Server:
 
 @dataclass(frozen=True)
 class Program:
-    """For a script or a module, `argv[0]` is its path or name. For a function, `pickled` holds it."""
+    """For a script or a module, `argv[0]` is its path or name.
+
+    `content` is a script's source or a pickled function, so that other hosts need no copy of either.
+    """
 
     kind: Literal["script", "module", "command", "function"]
     argv: tuple[str, ...] = ()
-    pickled: bytes = field(default=b"", repr=False)
+    content: bytes = field(default=b"", repr=False)
     import_path: tuple[str, ...] = ()
 
 

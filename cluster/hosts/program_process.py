@@ -30,12 +30,12 @@ def run(program: Program, control: Connection) -> None:
     pid = os.getpid()
     try:
         if program.kind == "function":
-            function, arguments, keywords = cloudpickle.loads(program.pickled)
+            function, arguments, keywords = cloudpickle.loads(program.content)
             control.send(("returned", cloudpickle.dumps(function(*arguments, **keywords))))
         elif program.kind == "module":
             runpy.run_module(program.argv[0], run_name="__main__", alter_sys=True)
         else:
-            _run_script(program.argv[0])
+            _run_script(program.argv[0], program.content)
     except SystemExit as request:
         if request.code not in (None, 0) and os.getpid() == pid:
             control.send(("failing", ""))
@@ -84,12 +84,12 @@ def _start_afresh(program: Program, control: Connection) -> None:
 _OWN_MODULES: list[types.ModuleType] = []
 
 
-def _run_script(path: str) -> None:
+def _run_script(path: str, source: bytes) -> None:
     main = vars(sys.modules["__main__"])
     path = os.path.abspath(path)
     loader = importlib.machinery.SourceFileLoader("__main__", path)
     main.update(__file__=path, __cached__=None, __builtins__=builtins, __loader__=loader)
-    exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), main)
+    exec(compile(source, path, "exec", dont_inherit=True), main)
 
 
 def _watch_servers(control: Connection) -> None:

@@ -15,13 +15,26 @@ _BOOTSTRAP = (
 )
 
 
+class StderrFile:
+    """Takes a child's stderr, so that it neither reaches the user's nor blocks on a full pipe."""
+
+    def __init__(self) -> None:
+        self.file = open(os.memfd_create("stderr"), "rb")  # noqa: SIM115
+
+    def take(self, lines: int = 1) -> str:
+        """The last lines, as one. The file is closed."""
+        with self.file:
+            self.file.seek(0)
+            return " ".join(self.file.read().decode(errors="replace").strip().splitlines()[-lines:])
+
+
 class Helper:
     """Runs `module.main(channel descriptor, owner pid)` in a session of its own, where Ctrl-C does not reach."""
 
     def __init__(self, module: str, channel: socket.socket, env: Mapping[str, str]) -> None:
         root = os.path.dirname(os.path.dirname(os.path.abspath(cluster.__file__)))
         code = _BOOTSTRAP.format(module=module)
-        self._stderr = open(os.memfd_create("stderr"), "rb")  # noqa: SIM115
+        self._stderr = StderrFile()
         with channel:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-c", code, root, str(channel.fileno()), str(os.getpid())],
@@ -29,13 +42,11 @@ class Helper:
                 pass_fds=[channel.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                stderr=self._stderr,
+                stderr=self._stderr.file,
                 start_new_session=True,
             )
 
     def reap(self) -> str:
         """Wait for the process to end, and return the last line that it wrote to stderr."""
         self.process.wait()
-        with self._stderr:
-            self._stderr.seek(0)
-            return self._stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
+        return self._stderr.take()

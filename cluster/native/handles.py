@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import mmap
 from typing import Any
@@ -9,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from cluster.native.dtypes import Array, DType
-from cluster.native.library import api
+from cluster.native.library import NativeError, api
 
+_HOST_CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
 _STRING_BYTES = 24
 _HUGE_PAGE = 2 * 2**20
 _madvise = ctypes.CDLL(None).madvise
@@ -33,8 +35,15 @@ class Handle:
         pointer = self.pointer
         return tuple([api.TFE_TensorHandleDim(pointer, axis) for axis in range(api.TFE_TensorHandleNumDims(pointer))])
 
-    def device(self) -> str:
-        return str(api.TFE_TensorHandleBackingDeviceName(self.pointer).decode())
+    def device(self) -> str | None:
+        """None for this process's CPU, which TensorFlow reports under a name that a task may have too."""
+        name: str = api.TFE_TensorHandleBackingDeviceName(self.pointer).decode()
+        if name == _HOST_CPU:
+            # Only a local handle has a size to tell.
+            with contextlib.suppress(NativeError):
+                api.TFE_TensorHandleDeviceMemorySize(self.pointer)
+                return None
+        return name
 
     def view(self, dtype: DType, shape: tuple[int, ...]) -> Array:
         """The value of a handle in this process. Numbers share the handle's memory."""

@@ -102,6 +102,7 @@ _SIGNATURES = {
     "TFE_TensorHandleNumDims": "i:p!",
     "TFE_TensorHandleDim": "l:pi!",
     "TFE_TensorHandleBackingDeviceName": "s:p!",
+    "TFE_TensorHandleDeviceMemorySize": "z:p!",
     "TFE_TensorHandleCopyToDevice": "p:pps!",
     "TFE_TensorHandleResolve": "p:p!",
 }

@@ -23,10 +23,11 @@ from cluster.network.conditions import Conditions, RefusalError, waits_out_parti
 from cluster.network.plan import TLS_NAME, Identity, Plan, Route
 from cluster.network.probe import CHANNEL_OPTIONS
 from cluster.network.sockets import sever
+from cluster.topology.config import LOOPBACK
 from cluster.topology.faults import LinkFault
 
 _ANY_SIZE = (("grpc.max_send_message_length", -1), ("grpc.max_receive_message_length", -1))
-_SERVER_OPTIONS = (*_ANY_SIZE, ("grpc.so_reuseport", 0), ("grpc.absolute_max_metadata_size", 2**20))
+_SERVER_OPTIONS = (*_ANY_SIZE, ("grpc.absolute_max_metadata_size", 2**20))
 _UPSTREAM_OPTIONS = (
     *_ANY_SIZE,
     *CHANNEL_OPTIONS,
@@ -89,7 +90,9 @@ class Proxy:
 
     async def listen(self, host: str, port: int) -> int:
         """Serve an advertised address. Returns its port, or 0 if that is taken."""
-        server = grpc.aio.server(handlers=[_Handlers(self, lambda: address)], options=_SERVER_OPTIONS)
+        # A host other than 127.0.0.1 is this cluster's own, and may sit beside a port keeper's wildcard.
+        options = (*_SERVER_OPTIONS, ("grpc.so_reuseport", int(host != LOOPBACK and bool(port))))
+        server = grpc.aio.server(handlers=[_Handlers(self, lambda: address)], options=options)
         try:
             port = server.add_insecure_port(f"{host}:{port}")
         except RuntimeError:
@@ -108,7 +111,8 @@ class Proxy:
         """Serve other hosts, if they hold this cluster's key. Returns the port."""
         self._credentials = grpc.ssl_channel_credentials(identity.certificate, identity.key, identity.certificate)
         credentials = grpc.ssl_server_credentials([identity], identity.certificate, require_client_auth=True)
-        self._gateway = grpc.aio.server(handlers=[_Handlers(self, lambda: None)], options=_SERVER_OPTIONS)
+        options = (*_SERVER_OPTIONS, ("grpc.so_reuseport", 0))
+        self._gateway = grpc.aio.server(handlers=[_Handlers(self, lambda: None)], options=options)
         port: int = self._gateway.add_secure_port("[::]:0", credentials)
         await self._gateway.start()
         return port

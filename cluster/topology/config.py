@@ -247,6 +247,8 @@ class ClusterConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         remote = bool(self.hosts or self.slurm)
         if self.in_process and remote:
             raise ConfigError("in-process tasks cannot run on other hosts", "in_process")
+        if len({host.name for host in self.hosts}) < len(self.hosts):
+            raise ConfigError("a host is listed twice", "hosts")
         if self.network is Network.TRUSTED and not remote:
             raise ConfigError("'trusted' opens ports to other hosts, and this cluster has none", "network")
         for name, job in self.jobs.items():
