@@ -12,12 +12,12 @@ import pytest
 if TYPE_CHECKING:
     from cluster.control.cluster import Cluster
 
-_RUNNING = pytest.StashKey[list["Cluster"]]()
+RUNNING = pytest.StashKey[list["Cluster"]]()
 _LOG_LINES = 40
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.stash[_RUNNING] = []
+    config.stash[RUNNING] = []
     config.addinivalue_line(
         "markers", "tf_cluster(jobs, **options): what the tf_cluster fixture starts, as for Cluster"
     )
@@ -32,7 +32,7 @@ def tf_cluster_factory(pytestconfig: pytest.Config) -> Iterator[Callable[..., Cl
     from cluster.control.cluster import Cluster
     from cluster.hosts.forker import keep_warm
 
-    running = pytestconfig.stash[_RUNNING]
+    running = pytestconfig.stash[RUNNING]
 
     def start(jobs: Any = None, **options: Any) -> Cluster:
         make: Any = Cluster.from_file if isinstance(jobs, str | os.PathLike) else Cluster
@@ -57,7 +57,7 @@ def tf_cluster(request: pytest.FixtureRequest, tf_cluster_factory: Callable[...,
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
-    for cluster in item.config.stash[_RUNNING] if report.failed else ():
+    for cluster in item.config.stash[RUNNING] if report.failed else ():
         for name, task in cluster.tasks.items() if not cluster.state.stopped else ():
             faults = [f"in force: {fault}" for fault in cluster.faults if name in fault.tasks]
             status = f"{task.state}, pid {task.pid}" + (f": it {task.ending}" if task.ending else "")

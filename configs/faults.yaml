@@ -18,7 +18,8 @@ steps:
 
   - delay: {name: slow, source: client:0, target: ps, seconds: 20ms}
   - limit_bandwidth: {source: ps:0, target: worker, bytes_per_second: 1MB}
-  - assign_add: {name: v, value: 1}
+  - assign: {name: v, value: 4}
+  - assign_sub: {name: v, value: 2}
   - undo: slow
   - reset_connections: [client:0, ps:0]
 

@@ -8,8 +8,12 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support import eventually
 
+from cluster.pytest_plugin import RUNNING
+
 pytest_plugins = ["pytester"]
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 MARK = "TFCLUSTER_TEST_RUN"
 
@@ -38,14 +42,17 @@ def marked_processes():
 
 
 @pytest.fixture(autouse=True)
-def no_leaked_process(own_folders, tf_cluster_factory):
+def no_leaked_process(own_folders, tf_cluster_factory, pytestconfig):
     def leaked():
+        # A cluster of a wider scope may have restarted a task, and the plugin keeps its fork servers to the end.
+        clusters = [cluster for cluster in pytestconfig.stash[RUNNING] if not cluster.state.stopped]
+        in_use = {task.pid for cluster in clusters for task in cluster.tasks.values()}
         with contextlib.suppress(psutil.NoSuchProcess):
-            # The plugin keeps its fork servers until the session ends.
             return [
                 process
                 for process in marked_processes() - before
-                if not (process.ppid() == os.getpid() and "fork_server" in " ".join(process.cmdline()))
+                if process.pid not in in_use
+                and not (process.ppid() == os.getpid() and "fork_server" in " ".join(process.cmdline()))
             ]
         return leaked()
 

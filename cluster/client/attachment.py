@@ -14,7 +14,7 @@ from cluster.client.scheduler import in_background
 from cluster.client.view import ClusterView
 from cluster.errors import ClusterError, Code, ConfigError, RemoteError
 from cluster.native.context import Context
-from cluster.native.settings import configure_this_process
+from cluster.native.settings import allow_streaming, configure_this_process
 from cluster.topology.names import TaskName
 
 # The name that the context has already. Under any other, tensors and variables made earlier would be lost.
@@ -27,10 +27,6 @@ _WATCH_SECONDS = 0.2
 def _adopt(python_context: Any) -> Connection:
     if python_context.get_server_def() or python_context._collective_ops_server_def:
         raise ClusterError("TensorFlow in this process is part of another cluster, which tfcluster did not attach")
-    if not python_context._initialized:
-        # On a streaming executor, a function can overtake an earlier write and a call to a dead task hangs.
-        python_context._config = python_context.config
-        python_context._config.experimental.disable_eager_executor_streaming_enqueue = True
     python_context.ensure_initialized()
     capsule = python_context._handle
     name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
@@ -47,7 +43,7 @@ class Attachment:
 
     def __init__(self, view: ClusterView) -> None:
         # TensorFlow is imported first, so that it logs as its user has set it to.
-        from tensorflow.python.eager import context, executor
+        from tensorflow.python.eager import context
 
         if not context.executing_eagerly():
             raise ConfigError("attach_tensorflow() needs eager execution; call it outside any tf.function or graph")
@@ -63,10 +59,9 @@ class Attachment:
         view.admit_client(NAME)
         self._connection.open(view, None)
         Attachment.current = self
+        # On a stream, a function can overtake an earlier write with no error, and a call to a dead task hangs.
+        allow_streaming(False)
         self.follow()
-        if not self._python_context.executor.is_async():
-            # For a context that was in use before it was attached, only this thread can be changed.
-            self._python_context.executor = executor.new_executor(False, enable_streaming_enqueue=False)
         threading.Thread(target=self._watch, name="tfcluster-attachment", daemon=True).start()
 
     def follow(self) -> None:
@@ -105,3 +100,4 @@ class Attachment:
             self._closed.set()
             self._connection.close()
             Attachment.current = None
+            allow_streaming(True)

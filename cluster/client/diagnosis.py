@@ -56,10 +56,17 @@ def given_up(call: Call, state: ClusterState, client: TaskName, code: Code, how:
         waiting += [need for need in current.needs if not need.is_done and need not in seen]
         seen.update(waiting[-len(current.needs) :])
     trouble = state.trouble(involved, client)
-    task = trouble[0] if trouble else call.focus
+    remote = [task for task in involved if task != client]
+    faults = [fault for fault in state.faults.values() if set(remote) & set(fault.tasks)]
+    suspects = [task for fault in faults for task in fault.tasks if task in remote]
+    task = (
+        trouble[0]
+        if trouble
+        else next(name for name in (*suspects, call.focus, *remote, client) if name != client or not remote)
+    )
     message = f"{call.what} on {call.tasks[0]} {how}" + (f", because {trouble[1]}." if trouble else ".")
-    if not trouble and (faults := [str(f) for f in state.faults.values() if involved.keys() & set(f.tasks)]):
-        message += f" In force: {'; '.join(faults)}."
+    if faults and not trouble:
+        message += f" In force: {'; '.join(map(str, faults))}."
     return RemoteError(message + _UNKNOWN_OUTCOME * call.is_committed, code, task, call.is_committed)
 
 

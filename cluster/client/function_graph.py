@@ -63,6 +63,7 @@ class FunctionGraph:
         self.touches = tuple(task for effect, task in placed if effect.stateful)
         self.writes = tuple(task for effect, task in placed if effect.writes)
         self.blocks = any(effect.blocks for effect, _ in placed)
+        self.fault: FunctionFailure | None = None
         self._unpacked: dict[object, FunctionGraph] = {}
         self._faulted: tuple[object, FunctionGraph | None] = (None, None)
 
@@ -154,7 +155,9 @@ class FunctionGraph:
         main.signature.control_output.append("tfcluster_fault")
         main.control_ret["tfcluster_fault"] = node.name
         main.signature.is_stateful = True
-        return FunctionGraph(main, library, self.results)
+        variant = FunctionGraph(main, library, self.results)
+        variant.fault = fault
+        return variant
 
     def _extract(self, main: Proto, node: Proto, device: str) -> Proto:
         """Turn `node` into a call, on `device`, of the function that is returned."""

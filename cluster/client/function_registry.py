@@ -79,6 +79,9 @@ class FunctionRegistry:
         except NativeError as error:
             if error.code is Code.NOT_FOUND and name in str(error):
                 self._current.get(graph, {}).pop(device.task, None)
+            if graph.fault and error.code is Code.CANCELLED and graph.fault.mark not in str(error):
+                # TensorFlow can take ABORTED or CANCELLED for a consequence, and report only the parts it cancelled.
+                raise NativeError(graph.fault.code, f"{graph.fault.message} {graph.fault.mark}]\n{error}") from None
             raise
 
     def sweep(self) -> None:

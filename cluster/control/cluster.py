@@ -122,6 +122,7 @@ class Cluster:
                 return self
             from cluster.control.owner import Owner
 
+            self._pid = os.getpid()
             try:
                 if self.name is not None:
                     from cluster.control.named import Publication
@@ -141,6 +142,7 @@ class Cluster:
 
     def stop(self) -> None:
         """Close the clients, kill and reap every task, and free the ports. Stopping twice is harmless."""
+        # A forked copy of this process must not stop its parent's cluster.
         if os.getpid() != self._pid:
             return
         with self._lock, contextlib.ExitStack() as cleanup:

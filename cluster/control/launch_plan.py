@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import enum
+import io
+import linecache
+import marshal
 import os
+import pickle
 import re
 import shutil
 import sys
+import types
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -90,11 +96,22 @@ class LaunchPlan:
 def _pickle(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Program:
     import cloudpickle
 
+    sources: dict[str, list[str]] = {}
+
+    def keep_code_whole(code: types.CodeType) -> tuple[object, ...]:
+        """cloudpickle drops the file's name, and a notebook's cells are in no file. A traceback needs both."""
+        sources[code.co_filename] = linecache.getlines(code.co_filename)
+        return marshal.loads, (marshal.dumps(code),)
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        dispatch_table = ChainMap({types.CodeType: keep_code_whole}, cloudpickle.Pickler.dispatch_table)
+
     try:
-        pickled = cloudpickle.dumps((function, tuple(args), dict(kwargs)))
+        Pickler(call := io.BytesIO()).dump((function, tuple(args), dict(kwargs)))
     except Exception as error:
         raise ConfigError(f"the function, or something that it uses, cannot be sent to a task: {error}") from error
-    return Program("function", tuple(sys.argv[:1]), pickled, tuple(map(os.path.abspath, sys.path)))
+    content = pickle.dumps((call.getvalue(), sources))
+    return Program("function", tuple(sys.argv[:1]), content, tuple(map(os.path.abspath, sys.path)))
 
 
 def _locate(argv: tuple[str, ...], module: bool, fork: bool, is_local: bool) -> tuple[Program, Preload]:

@@ -6,6 +6,7 @@ import builtins
 import faulthandler
 import importlib.machinery
 import io
+import linecache
 import os
 import runpy
 import signal
@@ -30,7 +31,9 @@ def run(program: Program, control: Connection) -> None:
     pid = os.getpid()
     try:
         if program.kind == "function":
-            function, arguments, keywords = cloudpickle.loads(program.content)
+            call, sources = cloudpickle.loads(program.content)
+            linecache.cache.update({name: (0, None, lines, name) for name, lines in sources.items()})
+            function, arguments, keywords = cloudpickle.loads(call)
             control.send(("returned", cloudpickle.dumps(function(*arguments, **keywords))))
         elif program.kind == "module":
             runpy.run_module(program.argv[0], run_name="__main__", alter_sys=True)

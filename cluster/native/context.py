@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from cluster.native.handles import Handle
 from cluster.native.library import api
 from cluster.native.ops import Attrs
+from cluster.native.settings import failing_fast
 
 _EXPLICIT_PLACEMENT, _SILENT_PLACEMENT = 0, 2
 # With any other value, tasks drop the variables of a client that has been idle for that long.
@@ -92,11 +93,11 @@ class Context:
 
     def set_server_def(self, server_def: bytes) -> None:
         """Only once for a context: a second call leaks a server and makes old handles crash."""
-        with _Executor(self.pointer):
+        with failing_fast(), _Executor(self.pointer):
             api.TFE_ContextSetServerDef(self.pointer, _KEEP_ALIVE_FOREVER, server_def, len(server_def))
 
     def update_server_def(self, server_def: bytes) -> None:
-        with _Executor(self.pointer):
+        with failing_fast(), _Executor(self.pointer):
             api.TFE_ContextUpdateServerDef(self.pointer, _KEEP_ALIVE_FOREVER, server_def, len(server_def))
 
     def is_alive(self, task_path: str) -> bool:

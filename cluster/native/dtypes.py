@@ -83,6 +83,7 @@ class DType(enum.IntEnum):
         return self in (DType.resource, DType.variant)
 
 
+_RAGGED = "the value is ragged: its rows differ in length or depth"
 _ALIASES = {
     "float": "float32",
     "double": "float64",
@@ -122,10 +123,12 @@ def to_array(value: Any, dtype: DType | None = None) -> tuple[Array, DType]:
     """`value` as an array. Without `dtype`, Python numbers get the type that `tf.constant` gives them."""
     if not isinstance(value, np.ndarray | np.generic) and hasattr(value, "__dlpack__"):
         value = value if hasattr(value, "__array__") else np.from_dlpack(value)
+    if isinstance(_first_element(value), str | bytes):
+        return _to_strings(value, dtype), DType.string
     try:
         array = np.asarray(value)
     except ValueError:
-        raise CallError("the value is ragged: its rows differ in length or depth") from None
+        raise CallError(_RAGGED) from None
     if array.dtype.kind in "OSUT" or dtype is DType.string:
         return _to_strings(value, dtype), DType.string
     from_python = not hasattr(_first_element(value), "dtype")
@@ -177,6 +180,8 @@ def _to_strings(value: Any, dtype: DType | None) -> Array:
     for position, element in np.ndenumerate(strings):
         if isinstance(element, int) and not -(2**63) <= element < 2**64:
             raise CallError(f"{element} does not fit any integer type")
+        if isinstance(element, list | tuple):
+            raise CallError(_RAGGED)
         if not isinstance(element, str | bytes):
             raise CallError(f"a tensor holds only numbers or only strings; found {element!r:.80}")
         if dtype not in (None, DType.string):

@@ -66,15 +66,12 @@ def _address(function: Any) -> int:
     return ctypes.cast(function, _POINTER).value or 0
 
 
-def _new_status(fault: FunctionFailure, stage: str) -> int:
-    text = f"{fault.message} [{stage} on {fault.task}, pid {os.getpid()}]"
+def _log_and_make_status(fault: FunctionFailure) -> int:
+    os.write(2, f"tfcluster: {fault.stage} fails on {fault.task} in pid {os.getpid()}: {fault.message!r}\n".encode())
     status = api.TF_NewStatus()
+    text = f"{fault.message} {fault.mark}, pid {os.getpid()}]"
     api.TF_SetStatus(status, fault.code.number, text.encode(errors="replace"))
     return int(status)
-
-
-def _log(fault: FunctionFailure, stage: str) -> None:
-    os.write(2, f"tfcluster: {stage} fails on {fault.task} in pid {os.getpid()}: {fault.message!r}\n".encode())
 
 
 def _read_graph(options: int) -> protos.Proto:
@@ -101,9 +98,8 @@ def _fault_for(options: int) -> GraphPassFailure | None:
 def _run_pass(result: int, _this: int, options: int) -> int:
     _POINTER.from_address(result).value = _OK
     if fault := _fault_for(options):
-        _log(fault, "the graph pass")
         # An absl::Status is one word, which moves out of the TF_Status here.
-        status = _new_status(fault, "graph pass")
+        status = _log_and_make_status(fault)
         _POINTER.from_address(result).value = _word(status)
         _POINTER.from_address(status).value = _OK
         api.TF_DeleteStatus(status)
@@ -137,8 +133,7 @@ def register_failing_kernel(fault_id: int, fault: KernelFailure) -> None:
     """A kernel that only a node with this fault's label gets. The client needs it too, to place that node."""
 
     def construct(construction: int) -> None:
-        _log(fault, "kernel construction")
-        status = _new_status(fault, "kernel construction")
+        status = _log_and_make_status(fault)
         api.TF_OpKernelConstruction_Failure(construction, status)
         api.TF_DeleteStatus(status)
 

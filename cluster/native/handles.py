@@ -79,11 +79,15 @@ class _HostTensor:
     def __init__(self, pointer: int) -> None:
         self.pointer = pointer
         self._delete = api.TF_DeleteTensor
-        self.data: int = api.TF_TensorData(pointer) or 0
         self.__array_interface__: dict[str, Any] = {}
 
     def __del__(self) -> None:
         self._delete(self.pointer)
+
+    @property
+    def data(self) -> int:
+        """Not for an empty tensor, which has no buffer: TensorFlow would crash."""
+        return int(api.TF_TensorData(self.pointer))
 
     def array(self, dtype: DType, shape: tuple[int, ...]) -> Array:
         if 0 in shape:
@@ -97,4 +101,4 @@ class _HostTensor:
         return np.asarray(self).view(dtype.numpy)
 
     def strings(self, count: int) -> range:
-        return range(self.data, self.data + count * _STRING_BYTES, _STRING_BYTES)
+        return range(self.data, self.data + count * _STRING_BYTES, _STRING_BYTES) if count else range(0)

@@ -10,6 +10,7 @@ from typing import Any
 from cluster.errors import Code, StartError
 from cluster.installation import tensorflow_directory
 
+_LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
 _C_TYPES: dict[str, Any] = {
     "v": None,
     "p": ctypes.c_void_p,
@@ -120,16 +121,18 @@ class NativeError(Exception):
 def load() -> ctypes.CDLL:
     """The library. Loading starts no thread and makes no device, so a process may fork afterwards."""
     path = os.path.join(tensorflow_directory(), "libtensorflow_cc.so.2")
-    if "TF_CPP_MIN_LOG_LEVEL" not in os.environ:
-        # A client logs errors for routine events, such as a task leaving. Real ones reach the caller as exceptions.
-        os.putenv("TF_CPP_MIN_LOG_LEVEL", "3")
     # ctypes would bind all 100,000 symbols now, which makes loading 60% slower, and would hold the GIL.
     dlopen = ctypes.CDLL(None).dlopen
     dlopen.restype = ctypes.c_void_p
+    # A client logs errors for routine events, such as a task leaving. Real ones reach the caller as exceptions.
+    os.putenv(_LOG_LEVEL, os.environ.get(_LOG_LEVEL, "3"))
     try:
         return ctypes.CDLL(path, handle=dlopen(os.fsencode(path), os.RTLD_LAZY))
     except OSError as error:
         raise StartError(f"TensorFlow's library does not load: {error}") from None
+    finally:
+        if _LOG_LEVEL not in os.environ:
+            os.unsetenv(_LOG_LEVEL)
 
 
 class _Status:

@@ -1,13 +1,18 @@
 """The environment variables that TensorFlow's gRPC runtime is steered by."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterator, Mapping
 
 from cluster.topology.names import TaskName
 
 USER_AGENT_PREFIX = "tfcluster-task/"
 
+_FAIL_FAST = "GRPC_FAIL_FAST"
+_updates: list[None] = []
+_updates_lock = threading.Lock()
 _CHANNEL_OPTIONS = (
     # A dead http_proxy would hang a loopback cluster, and a live one would see its tensors.
     "grpc.enable_http_proxy=0",
@@ -38,5 +43,29 @@ def configure_this_process() -> None:
 
     `putenv` leaves `os.environ` alone, so the tasks and programs that we start do not inherit these values.
     """
-    for name, value in (server_variables(os.environ) | {"GRPC_FAIL_FAST": "true"}).items():
+    for name, value in (server_variables(os.environ) | {_FAIL_FAST: "use_caller"}).items():
         os.putenv(name, value)
+    allow_streaming(True)
+
+
+def allow_streaming(allowed: bool) -> None:
+    """TensorFlow reads this at each request. It is first set early, as adding a variable races with readers."""
+    name = "TF_ENABLE_EAGER_CLIENT_STREAMING_ENQUEUE"
+    os.putenv(name, os.environ.get(name, "true") if allowed else "false")
+
+
+@contextlib.contextmanager
+def failing_fast() -> Iterator[None]:
+    """Otherwise an update waits for ever for a task that has just died.
+
+    Only inside the block, since a program that this process starts meanwhile would inherit it.
+    """
+    with _updates_lock:
+        _updates.append(None)
+        os.putenv(_FAIL_FAST, "true")
+    try:
+        yield
+    finally:
+        with _updates_lock:
+            _updates.pop()
+            os.putenv(_FAIL_FAST, "true" if _updates else "use_caller")

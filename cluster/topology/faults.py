@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from cluster.errors import Code, ConfigError, unknown
 from cluster.topology.names import TaskName
@@ -50,6 +51,12 @@ class FunctionFailure(TaskFault):
     code: Code
     message: str
     node: str | None
+    stage: ClassVar[str]
+
+    @property
+    def mark(self) -> str:
+        """Opens the bracket that follows the message in the error."""
+        return f"[{self.stage} on {self.task}"
 
     def _describe(self, verb: str) -> str:
         return f"{verb} on {self.task} with {self.code}" + (f" at the node {self.node}" if self.node else "")
@@ -57,12 +64,16 @@ class FunctionFailure(TaskFault):
 
 @dataclass(frozen=True)
 class GraphPassFailure(FunctionFailure):
+    stage = "graph pass"
+
     def __str__(self) -> str:
         return self._describe("fail_graph_pass")
 
 
 @dataclass(frozen=True)
 class KernelFailure(FunctionFailure):
+    stage = "kernel construction"
+
     def __str__(self) -> str:
         return self._describe("fail_kernel")
 

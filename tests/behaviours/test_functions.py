@@ -6,7 +6,6 @@ import pytest
 from rows import matmul_function, peers, row, workers
 from support import MM, M, dequeue, new_queue, raises
 
-
 callers = pytest.mark.parametrize("caller", ["worker:0", "worker:1"])
 
 
@@ -106,7 +105,9 @@ def test_pass_cannot_count_its_calls(start):
 def test_client_plus_worker(start):
     client = workers(start, 1)
     add = client.function(
-        lambda x: client.op("AddV2", client.op("AddV2", x, 2, task="client:0"), client.tensor(1, "worker:0"), task="client:0")
+        lambda x: client.op(
+            "AddV2", client.op("AddV2", x, 2, task="client:0"), client.tensor(1, "worker:0"), task="client:0"
+        )
     )
     assert [add(client.tensor([x])).numpy().tolist() for x in (2, 1)] == [[5], [4]]
 
