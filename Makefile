@@ -1,14 +1,26 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+HOST_PACKAGES := iproute2 munge openssh-client openssh-server openssl slurm-wlm
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-hosts host-packages lint bench
 
 demo: $(VENV)/installed
 	$(BIN)/tfcluster run configs/tour.yaml
 
 test: $(VENV)/installed-dev
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+# As root. The tests run in network and mount namespaces of their own.
+test-hosts: $(VENV)/installed-dev $(VENV)/kubernetes host-packages
+	PATH="$(abspath $(BIN)):$(abspath $(VENV))/kubernetes/bin:$$PATH" unshare --net --mount $(BIN)/pytest -q tests/hosts
+
+host-packages:
+	dpkg --status $(HOST_PACKAGES) >/dev/null 2>&1 || \
+	  { apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install --yes $(HOST_PACKAGES); }
+
+$(VENV)/kubernetes: | $(BIN)/python
+	micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge kubernetes-server etcd
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -24,8 +36,10 @@ $(BIN)/python:
 
 $(VENV)/installed: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable .
+	$(BIN)/python -m compileall -q cluster
 	touch $@
 
 $(VENV)/installed-%: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[$*]'
+	$(BIN)/python -m compileall -q cluster
 	touch $@

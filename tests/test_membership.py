@@ -95,6 +95,22 @@ def test_update_waits_for_a_paused_task(start, processes_only):
     assert latecomer.tensor(1, "ps:0").numpy() == 1
 
 
+def test_update_waits_for_a_paused_successor(start, processes_only):
+    cluster = start(JOBS)
+    client = cluster.connect()
+    tensor = client.tensor(1, "worker:0")
+    with cluster.pause("ps:0"):
+        cluster.restart("worker:0")
+        successor_paused = cluster.pause("worker:0")
+    del tensor
+    cluster.add("worker")
+    with raises("UNAVAILABLE", match="worker:0 is paused"):
+        client.tensor(1, "worker:2")
+    assert client.tensor(1, "ps:0").numpy() == 1
+    successor_paused.undo()
+    assert client.tensor(1, "worker:0").to("worker:2").numpy() == 1
+
+
 def test_pauses_compose(start, processes_only):
     cluster = start(JOBS)
     first, second = cluster.pause("ps:0"), cluster.pause("ps:0")

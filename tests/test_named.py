@@ -77,7 +77,7 @@ def test_verbs_from_the_shell_reach_an_attached_client(detach):
         cli("restart", "worker:1")
         assert variable.read().to("worker:1").numpy() == 1
         assert "did you mean 'ps:0'" in cli("kill", "sp:0", status=2).stderr
-    assert cli("logs", "worker:1").stdout.count("Started server") == 2
+    assert cli("logs", "worker:1").stdout.count("serving worker:1") == 2
     assert tasks()["ps:0"]["state"] == "running"
 
 

@@ -24,7 +24,7 @@ def test_fixture_marker_factory_and_logs(pytester):
     )
     result = pytester.runpytest_subprocess("--strict-markers", "-n", "2", timeout=100)
     result.assert_outcomes(passed=1, failed=1, errors=1)
-    result.stdout.fnmatch_lines(["*tfcluster ps:0 (running, pid *", "in force: partition *", "*Started server*"])
+    result.stdout.fnmatch_lines(["*tfcluster ps:0 (running, pid *", "in force: partition *", "*serving ps:0*"])
 
 
 def test_unrelated_run_loads_nothing(pytester):

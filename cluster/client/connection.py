@@ -38,6 +38,7 @@ class Settings(NamedTuple):
 
 class _Member(NamedTuple):
     life: int
+    advertised: str
     address: str
 
 
@@ -88,8 +89,11 @@ class Connection:
 
     def blocker(self, state: ClusterState) -> str | None:
         """Why the context cannot be updated now. An update that misses a live task would wipe that task."""
-        for task in self.joined:
-            if self._is_alive(state, task) and (obstacle := state.update_obstacle(self.settings.name, task)):
+        for name, member in self.joined.items():
+            # A successor on the same port counts too, since the update tells it to drop its predecessor's context.
+            task = state.tasks.get(name)
+            is_called = task and task.state is not State.DEAD and task.address == member.advertised
+            if is_called and (obstacle := state.update_obstacle(self.settings.name, name)):
                 return obstacle
         return None
 
@@ -134,7 +138,8 @@ class Connection:
             if not self.context.is_alive(task.path):
                 raise NativeError(Code.UNAVAILABLE, f"{task} does not answer")
         for task in self._newcomers(state):
-            members[task] = _Member(state.tasks[task].life, _fresh_spelling(state.tasks[task].address, state))
+            advertised = state.tasks[task].address
+            members[task] = _Member(state.tasks[task].life, advertised, _fresh_spelling(advertised, state))
         addresses = {task: member.address for task, member in members.items()} | {self.settings.name: self._address}
         server_def = definitions.server_def(addresses, self.settings.name, self._config)
         server_def.port = self._keeper.port

@@ -11,27 +11,35 @@ from typing import Any
 from cluster.control.sites import Site, Sites
 from cluster.errors import ClusterError, StartError
 from cluster.network.plan import Plan, Route
+from cluster.network.sockets import sever_calls_to
 from cluster.topology.config import LOOPBACK, Address, ClusterConfig, Network
 from cluster.topology.faults import LinkFault, NetworkFault
 
 _LISTEN_ATTEMPTS = 20
+_REFUSE_SECONDS = 0.2
 
 
 class Fabric:
     def __init__(self, config: ClusterConfig, sites: Sites) -> None:
         self._sites = sites
         self.is_exposed = config.network is Network.TRUSTED
-        self.is_proxied = config.network is Network.PROXIED or (bool(sites.remote) and not self.is_exposed)
+        self.is_proxied = config.network is Network.PROXIED or (
+            bool(config.hosts or config.slurm) and not self.is_exposed
+        )
         self._routes: dict[str, tuple[Site, Route]] = {}
         self._faults: Mapping[int, NetworkFault] = {}
         self._gateways: dict[Site, str] = {}
         self._lock = threading.RLock()
+        self._unreachable: frozenset[str] = frozenset()
+        self._closed = threading.Event()
         self._front_hosts: dict[Site, str] = {}
-        if self.is_proxied and len(sites.with_proxies) > 1:
+
+    def open(self) -> None:
+        if self.is_proxied and len(self._sites.with_proxies) > 1:
             from cluster.network.identity import new_identity
 
             identity = new_identity()
-            for site in sites.with_proxies:
+            for site in self._sites.with_proxies:
                 self._gateways[site] = f"{site.address}:{site.host.proxy('open_gateway', identity)}"
 
     def reserve(self, site: Site, wanted: Address) -> tuple[int, str]:
@@ -80,10 +88,29 @@ class Fabric:
                 self._routes.update(routes)
                 self._publish()
 
-    def mark_down(self, address: str, life: int) -> None:
-        with self._lock:
+    def mark_down(self, site: Site, address: str, life: int) -> None:
+        """Have calls to a life that is over fail at once. Returns at once itself."""
+        if self.is_proxied:
+            # Not on this thread, which may be the one that reads a host's answers.
+            threading.Thread(target=self._close_route, args=(address, life), daemon=True).start()
+        elif site.is_lost:
+            with self._lock:
+                if not self._unreachable:
+                    threading.Thread(target=self._refuse_for_lost_hosts, daemon=True).start()
+                self._unreachable |= {address}
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _close_route(self, address: str, life: int) -> None:
+        with self._lock, contextlib.suppress(ClusterError):
             if (entry := self._routes.get(address)) and entry[1].life == life:
                 self.route({address: (entry[0], entry[1]._replace(alive=False))})
+
+    def _refuse_for_lost_hosts(self) -> None:
+        """A lost host sends no reset, and TensorFlow would wait for it even to take it out of the cluster."""
+        while not self._closed.wait(_REFUSE_SECONDS):
+            sever_calls_to(self._unreachable)
 
     def impose(self, faults: Mapping[int, NetworkFault]) -> None:
         with self._lock:

@@ -7,7 +7,6 @@ import json
 import os
 import secrets
 import signal
-import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -70,7 +69,7 @@ class Supervisor:
     def __init__(self, config: ClusterConfig, board: Board, history: History, log_folder: str, scratch: bool) -> None:
         self.slots: dict[TaskName, Slot] = {}
         self.sites = Sites(config, self._on_notice, log_folder if scratch else None)
-        self.fabric: Fabric
+        self.fabric = Fabric(config, self.sites)
         self._config = config
         self._board = board
         self._history = history
@@ -84,7 +83,7 @@ class Supervisor:
             for name, job in self._config.jobs.items():
                 launch = launches.get(name)
                 site.host.prepare(*((launch.preload, {**job.env, **launch.env}) if launch else ("library", job.env)))
-        self.fabric = Fabric(self._config, self.sites)
+        self.fabric.open()
         self._board.publish(is_direct=not self.fabric.is_proxied, is_exposed=self.fabric.is_exposed)
 
     def allot(self, name: TaskName, job: Job, wanted: Address) -> Slot:
@@ -187,7 +186,9 @@ class Supervisor:
             name=slot.name,
             life=life.task.life,
             port=slot.port,
-            work=slot.launch.program if slot.launch else Server(self._server_def(slot, own)),
+            work=slot.launch.program
+            if slot.launch
+            else Server(self._server_def(slot, own), f"{slot.name} at {slot.address}"),
             preload=slot.launch.preload if slot.launch else "library",
             job_env={**slot.job.env, **slot.launch.env} if slot.launch else slot.job.env,
             task_env=env,
@@ -221,6 +222,7 @@ class Supervisor:
 
     def close(self) -> None:
         self._is_closing = True
+        self.fabric.close()
         self.sites.close()
 
     def _on_notice(self, notice: Notice) -> None:
@@ -259,13 +261,7 @@ class Supervisor:
         change = "killed" if life.was_asked_to_end else "finished" if task.is_program and status == 0 else "died"
         task.log_tail = logs.tail(life.own_logs, _LOG_TAIL_LINES) if change == "died" else ""
         self._record(task, change, ending)
-        if self.fabric.is_proxied:
-            # Not on this thread, which may be the one that reads a host's answers.
-            threading.Thread(target=self._mark_down, args=(task,), daemon=True).start()
-
-    def _mark_down(self, task: Task) -> None:
-        with contextlib.suppress(ClusterError):
-            self.fabric.mark_down(task.address, task.life)
+        self.fabric.mark_down(life.site, task.address, task.life)
 
     def _record(self, task: Task, change: str, detail: str = "") -> None:
         self._history.record(TaskEvent(task=task.name, change=change, detail=detail, log_tail=task.log_tail))

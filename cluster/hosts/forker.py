@@ -23,7 +23,7 @@ _READ_AT_LOAD = (
 def task_environment(preload: Preload, job_env: Mapping[str, str]) -> dict[str, str]:
     env = {**os.environ, "CUDA_VISIBLE_DEVICES": "", **job_env}
     if preload == "library":
-        env.setdefault("TF_CPP_MIN_LOG_LEVEL", "0")
+        env.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
         # Page faults on fresh memory dominate both a server's start and its transfers. Huge pages and fewer
         # arenas halve each. The user's own tunables come last, and so win.
         arenas = max(1, len(os.sched_getaffinity(0)) // 2)

@@ -17,6 +17,7 @@ Preload = Literal["library", "tensorflow", "nothing"]
 @dataclass(frozen=True)
 class Server:
     server_def: bytes
+    title: str
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,7 @@ def _serve(server: Server, control: Connection) -> None:
     except NativeError as error:
         control.send(str(error))
         return
+    print(f"tfcluster: serving {server.title}, pid {os.getpid()}", file=sys.stderr, flush=True)
     control.send(None)
     trim = ctypes.CDLL(None).malloc_trim
     while True:

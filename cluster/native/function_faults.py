@@ -70,7 +70,7 @@ def _log_and_make_status(fault: FunctionFailure) -> int:
     os.write(2, f"tfcluster: {fault.stage} fails on {fault.task} in pid {os.getpid()}: {fault.message!r}\n".encode())
     status = api.TF_NewStatus()
     text = f"{fault.message} {fault.mark}, pid {os.getpid()}]"
-    api.TF_SetStatus(status, fault.code.number, text.encode(errors="replace"))
+    api.TF_SetStatus(status, fault.code.number, text.encode(errors="replace").replace(b"\0", b"\\0"))
     return int(status)
 
 

@@ -38,9 +38,10 @@ class Conditions:
 
     async def admit(self, caller: str | None, callee: str, method: str, request: bytes) -> None:
         """Hold or refuse one request on its way to `callee`."""
-        await self.carry(caller, callee, len(request))
+        if not (spared := is_spared(method, request)):
+            await self.carry(caller, callee, len(request))
         while refusal := self.cut(caller, callee):
-            if not waits_out_partition(method, request):
+            if not spared:
                 raise refusal
             await self._changed.wait()
         if messages.is_housekeeping(method, request):
@@ -72,6 +73,10 @@ class Conditions:
                 await asyncio.wait_for(self._changed.wait(), remaining)
 
 
-def waits_out_partition(method: str, request: bytes) -> bool:
-    """Failing these would cost a healthy task its variables, or leak a tensor on it."""
-    return method in MEMBERSHIP_METHODS[1:] or messages.drops_handle(method, request)
+def is_spared(method: str, request: bytes) -> bool:
+    """These are never slowed, and wait out a partition.
+
+    Failing one would cost a healthy task its variables or leak a tensor, and while an update waits for one, the
+    client can fetch from no task.
+    """
+    return method in MEMBERSHIP_METHODS or messages.drops_handle(method, request)

@@ -19,7 +19,7 @@ import grpc
 from cluster.errors import Code
 from cluster.native.settings import USER_AGENT_PREFIX
 from cluster.network import messages
-from cluster.network.conditions import Conditions, RefusalError, waits_out_partition
+from cluster.network.conditions import Conditions, RefusalError, is_spared
 from cluster.network.plan import TLS_NAME, Identity, Plan, Route
 from cluster.network.probe import CHANNEL_OPTIONS
 from cluster.network.sockets import sever
@@ -51,7 +51,7 @@ class _Relay:
         self.method = path.rpartition("/")[2]
         self.caller = caller
         self.peer = peer
-        self.is_abortable = True
+        self.is_spared = False
         self.refusal: RefusalError | None = None
         self._task = asyncio.current_task()
 
@@ -125,7 +125,7 @@ class Proxy:
             route = plan.routes.get(relay.address)
             if not (route and route.alive and route.life == relay.route.life):
                 relay.abort(RefusalError(Code.UNAVAILABLE, f"{relay.route.task} is down"))
-            elif relay.is_abortable and (refusal := self._conditions.cut(relay.caller, route.task)):
+            elif not relay.is_spared and (refusal := self._conditions.cut(relay.caller, route.task)):
                 relay.abort(refusal)
         in_use = {_destination(route) for route in plan.routes.values() if route.alive}
         for destination in self._channels.keys() - in_use:
@@ -203,13 +203,13 @@ class Proxy:
             or messages.receiver(relay.method, request)
             or self._clients.get(messages.context_id(relay.path, request))
         )
-        relay.is_abortable = not waits_out_partition(relay.method, request)
+        relay.is_spared = is_spared(relay.method, request)
         self._peers.setdefault(relay.address, {}).setdefault(relay.peer, set()).add(relay.caller)
         if self._conditions.faults and not relay.route.gateway:
             await self._conditions.admit(relay.caller, relay.route.task, relay.method, request)
 
     async def _carry_back(self, relay: _Relay, response: bytes) -> None:
-        if self._conditions.faults and not relay.route.gateway:
+        if self._conditions.faults and not (relay.route.gateway or relay.is_spared):
             await self._conditions.carry(relay.route.task, relay.caller, len(response))
 
     def _channel(self, route: Route) -> Any:

@@ -50,7 +50,7 @@ def summarize(events: Iterable[Event]) -> list[ScenarioSummary]:
 def describe_failure(file: str, step: StepFinished) -> str:
     assert step.failure
     failure = step.failure
-    lines = [f"{file}:{step.line}: {failure.reason}"]
+    lines = f"{file}:{step.line}: {failure.reason}".splitlines()
     if failure.wanted is not None:
         lines[1:1] = [f"wanted: {failure.wanted}", f"got:    {failure.got}"]
     return "\n".join(lines)

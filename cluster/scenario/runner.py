@@ -16,7 +16,7 @@ from cluster.scenario.stage import Stage
 from cluster.scenario.step import MismatchError
 from cluster.topology.names import known_group
 
-_LOG_LINES = 15
+_LOG_LINES = 30
 _MAX_LOGS = 4
 
 
@@ -139,7 +139,7 @@ class Performer:
         return result
 
     def _tasks(self, entry: Entry) -> tuple[str, ...]:
-        step, tasks = entry.step, list[str]()
+        step, tasks = entry.step, list[str](filter(None, [getattr(self.error, "task", None)]))
         for place in step.places().values():
             with contextlib.suppress(ClusterError):
                 state = self.stage.cluster.state
@@ -148,7 +148,7 @@ class Performer:
         value = self.stage.values.get(name[0] if isinstance(name, list) and name else str(name))
         if not tasks and getattr(value, "producer", None) is None and (home := getattr(value, "task", None)):
             tasks.append(home)
-        return tuple(tasks)
+        return tuple(dict.fromkeys(tasks))
 
     def _judge(self, entry: Entry, tasks: tuple[str, ...]) -> Failure | None:
         error, allowed = self.error, [*map(str, entry.modifiers.raises)] or [OK]
@@ -162,9 +162,9 @@ class Performer:
                 reason = f"The asynchronous step on line {line} failed. {reason}"
                 break
         wanted = " or ".join(allowed) if entry.modifiers.raises else "no error"
-        blamed = getattr(error, "task", None)
-        logs = self._logs((blamed, *tasks) if blamed else tasks)
-        return Failure(reason=reason, wanted=wanted, got=_outcome(error) if error else "no error", logs=logs)
+        return Failure(
+            reason=reason, wanted=wanted, got=_outcome(error) if error else "no error", logs=self._logs(tasks)
+        )
 
     def _logs(self, tasks: tuple[str, ...]) -> dict[str, str]:
         cluster = self.stage.cluster

@@ -1,0 +1,1 @@
+"""Times tfcluster beside its peers, alternately and in one run."""
