@@ -13,6 +13,7 @@ import click
 
 from cluster.commands import options
 from cluster.commands.main import FAILED, complain
+from cluster.control.preload import loading_client
 from cluster.errors import ConfigError, StartError
 from cluster.events import History
 from cluster.report.summary import printable
@@ -27,22 +28,9 @@ _report_option = click.option("--report", type=click.Path(), metavar="F.html", h
 @contextlib.contextmanager
 def _loading_tensorflow(forks: bool) -> Iterator[None]:
     """Load TensorFlow here and in the fork server at once, while this thread goes on importing."""
-    import threading
-
     from cluster.hosts.forker import keep_warm
 
-    with keep_warm(load=forks):
-        from cluster.native.library import warm_up
-
-        def load() -> None:
-            # If this fails, so will the first real use, which reports it.
-            with contextlib.suppress(StartError):
-                warm_up()
-
-        import grpc  # noqa: F401
-        import numpy  # noqa: F401
-
-        threading.Thread(target=load, daemon=True).start()
+    with keep_warm(load=forks), loading_client():
         yield
 
 

@@ -50,7 +50,7 @@ def up(
     let_go = _detach() if detach else None
     if isinstance(let_go, int):
         return let_go
-    with cluster:
+    with cluster.start(for_clients=False):
         click.echo(json.dumps(describe_cluster(cluster)) if as_json else task_table(cluster))
         ending = f"tfcluster down --name {cluster.name}" if detach else "Ctrl-C"
         if not as_json:

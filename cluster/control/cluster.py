@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from cluster.control import logs
 from cluster.control.fault import Fault
+from cluster.control.preload import loading_client
 from cluster.errors import ClusterError, Code, ConfigError, ProgramError, unknown
 from cluster.events import Event, History
 from cluster.installation import require_linux
@@ -112,9 +113,15 @@ class Cluster:
         atexit.register(cluster.stop)
         return cluster
 
-    def start(self) -> Self:
-        """Returns once every task answers. If one cannot start, all that was begun is stopped."""
-        return self._start({})
+    def start(self, *, for_clients: bool = True) -> Self:
+        """Returns once every task answers. If one cannot start, all that was begun is stopped.
+
+        Unless `for_clients` is false, this process loads what a client needs while it waits for the tasks.
+        """
+        if self._started or not for_clients:
+            return self._start({})
+        with loading_client():
+            return self._start({})
 
     def _start(self, programs: Mapping[str, Launch]) -> Self:
         with self._lock:

@@ -13,6 +13,8 @@ import select
 import signal
 import socket
 
+from cluster.native import library
+
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _OWNER_CHECK_SECONDS = 0.25
 MAX_MESSAGE = 8192
@@ -22,19 +24,20 @@ _prctl = ctypes.CDLL(None).prctl
 def main(descriptor: int, owner: int) -> None:
     channel = socket.socket(fileno=descriptor)
     preload = channel.recv(MAX_MESSAGE).decode()
+    # Nothing loaded here is garbage, and looking for some takes a tenth of the time.
+    gc.disable()
     if preload == "library":
-        from cluster.native.library import warm_up, warm_up_matmul
-
-        warm_up()
-        warm_up_matmul()
+        library.warm_up()
+        library.warm_up_matmul()
     elif preload == "tensorflow":
-        __import__("tensorflow")
+        library.import_tensorflow()
     from cluster.hosts import task_process
 
-    if preload == "tensorflow":
-        task_process.warm_up_tensorflow()
+    if preload != "library":
+        from cluster.hosts import program_process  # noqa: F401
     # The collector would otherwise write to every object's page, and each child would get its own copy.
     gc.freeze()
+    gc.enable()
     descriptors = _ForkServer(channel, owner, runs_programs=preload != "library").serve()
     task_process.run(*descriptors)
 

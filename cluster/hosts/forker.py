@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 
 from cluster.hosts.host import Notice, Notify, Preload, describe_exit
-from cluster.hosts.spawn import Helper
+from cluster.hosts.spawn import Helper, allocator_settings
 from cluster.installation import tensorflow_directory
 
 # Variables that may be read while Python or TensorFlow loads, so a fork server is of no use if they differ.
@@ -24,11 +24,7 @@ def task_environment(preload: Preload, job_env: Mapping[str, str]) -> dict[str, 
     env = {**os.environ, "CUDA_VISIBLE_DEVICES": "", **job_env}
     if preload == "library":
         env.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
-        # Page faults on fresh memory dominate both a server's start and its transfers. Huge pages and fewer
-        # arenas halve each. The user's own tunables come last, and so win.
-        arenas = max(1, len(os.sched_getaffinity(0)) // 2)
-        ours = f"glibc.malloc.hugetlb=1:glibc.malloc.arena_max={arenas}"
-        env["GLIBC_TUNABLES"] = ":".join(filter(None, (ours, env.get("GLIBC_TUNABLES"))))
+        env |= allocator_settings(env)
     return env
 
 

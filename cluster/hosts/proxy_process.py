@@ -7,7 +7,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from cluster.errors import ClusterError
-from cluster.hosts.spawn import Helper
+from cluster.hosts.spawn import Helper, allocator_settings
 
 _ANSWER_SECONDS = 30.0
 
@@ -17,7 +17,7 @@ class ProxyProcess:
         ours, theirs = socket.socketpair()
         ours.settimeout(None)
         theirs.settimeout(None)
-        self._helper = Helper("cluster.network.proxy", theirs, os.environ)
+        self._helper = Helper("cluster.network.proxy", theirs, {**os.environ, **allocator_settings(os.environ)})
         self._control = Connection(ours.detach())
         self._lock = threading.Lock()
         self._unanswered = 0

@@ -14,14 +14,6 @@ from cluster.native.server import start_server
 _TRIM_SECONDS = 3.0
 
 
-def warm_up_tensorflow() -> None:
-    """Load what `import tensorflow` leaves for later, and every program would load for itself."""
-    from cluster.hosts import program_process  # noqa: F401
-    from cluster.native.library import warm_up
-
-    warm_up()
-
-
 def run(control_descriptor: int, stdout: int, stderr: int, keeper: int | None = None) -> None:
     for source, target in ((stdout, 1), (stderr, 2)):
         os.dup2(source, target)

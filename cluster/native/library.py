@@ -205,3 +205,18 @@ def warm_up_matmul() -> None:
         factor, product = (ctypes.c_float * 16)(), (ctypes.c_float * 16)()
         plain = ctypes.c_char(b"N")
         load().dnnl_sgemm(plain, plain, size, size, size, one, factor, size, factor, size, one, product, size)
+
+
+def import_tensorflow() -> None:
+    """`import tensorflow`, and the set-up that each forked program would otherwise repeat."""
+    import numpy  # noqa: F401
+
+    # The value that TensorFlow's own import sets before it loads the library.
+    os.environ.setdefault(_LOG_LEVEL, "1")
+    # ml_dtypes computes for longer than the library takes to load, and needs only a head start at the loader.
+    loader = threading.Timer(0.02, warm_up)
+    loader.start()
+    import ml_dtypes  # noqa: F401
+
+    loader.join()
+    __import__("tensorflow")
