@@ -4,12 +4,9 @@ import functools
 
 import pytest
 
-ROWS = {}
-
 
 def row(name, differs=False):
     """A row that `differs` pins what happens instead, and has a line in docs/behaviours.md."""
-    ROWS[name] = differs
     return pytest.mark.parametrize((), [()], ids=[name])
 
 

@@ -1,0 +1,68 @@
+"""Runs the examples in the manual. Blocks with no language need other machines, and are left to tests/hosts."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from support import ROOT, run
+
+from cluster.scenario.scenario import STEP_KINDS, Scenario
+from cluster.topology.fields import fields_of
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language):
+    return [
+        pytest.param(text, id=f"{page.stem}-{number}")
+        for page in PAGES
+        for number, text in enumerate(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M))
+    ]
+
+
+@pytest.mark.parametrize("source", blocks("python"))
+def test_python(source, tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    if "def test_" in source:
+        (tmp_path / "test_example.py").write_text(source)
+        run([sys.executable, "-m", "pytest", "-q", tmp_path], cwd=tmp_path)
+    else:
+        exec(compile(source, "example", "exec"), {"__name__": "example"})
+
+
+@pytest.mark.parametrize("script", blocks("sh"))
+def test_shell(script, tmp_path):
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    run(["sh", "-ec", script], cwd=ROOT, env=os.environ | {"PATH": path, "TMPDIR": str(tmp_path)})
+
+
+@pytest.mark.parametrize("text", blocks("yaml"))
+def test_yaml(text, tmp_path):
+    from cluster.events import History
+    from cluster.scenario.runner import run_scenario
+
+    (path := tmp_path / "example.yaml").write_text(text)
+    scenario = Scenario.load(str(path))
+    assert scenario.config.hosts or run_scenario(scenario, History())
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), (page, target)
+
+
+def test_every_step_and_key_is_listed():
+    lines = (ROOT / "docs/scenarios.md").read_text().splitlines()
+    for verb, kind in STEP_KINDS.items():
+        (line,) = [line for line in lines if line.startswith("| `") and f"`{verb}`" in line.split("|")[1]]
+        assert [key for key in fields_of(kind) if key not in line] == [], verb
+
+
+def test_behaviours_that_differ_are_listed():
+    source = "".join(path.read_text() for path in (ROOT / "tests/behaviours").glob("test_*.py"))
+    rows = dict(re.findall(r'@row\("([\w-]+)"(, differs=True)?\)', source))
+    listed = re.findall(r"^\| `([\w-]+)` \|", (ROOT / "docs/behaviours.md").read_text(), re.M)
+    assert (len(rows), sorted(listed)) == (67, sorted(name for name, differs in rows.items() if differs))
