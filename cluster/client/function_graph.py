@@ -181,7 +181,7 @@ class FunctionGraph:
             node_def=[node],
             ret={f"out{i}": edge for i, edge in enumerate(outputs)},
             control_ret={"done": node.name},
-            attr={"_noinline": {"b": True}},
+            attr={"_noinline": protos.new("AttrValue", b=True)},
         )
         callee.node_def[0].input[:] = [argument.name for argument in callee.signature.input_arg]
         node.op, node.device = "StatefulPartitionedCall", device

@@ -26,7 +26,6 @@ _GRAPH_OFFSET, _DEVICE_OFFSET = 72, 96
 _PRE_PLACEMENT = 0
 # The registry has no lock. A phase of its own adds a map node, where a shared one could move a vector being read.
 _PHASE = -7
-_OK = 1
 _BOOKKEEPING_OPS = {"_Arg", "_Retval", "NoOp"}
 _SYMBOLS = {
     "registry": "_ZN10tensorflow24OptimizationPassRegistry6GlobalEv",
@@ -66,6 +65,12 @@ def _address(function: Any) -> int:
     return ctypes.cast(function, _POINTER).value or 0
 
 
+@functools.cache
+def _ok_word() -> int:
+    """How an absl::Status says OK, which differs between versions."""
+    return _word(api.TF_NewStatus())
+
+
 def _log_and_make_status(fault: FunctionFailure) -> int:
     os.write(2, f"tfcluster: {fault.stage} fails on {fault.task} in pid {os.getpid()}: {fault.message!r}\n".encode())
     status = api.TF_NewStatus()
@@ -96,12 +101,12 @@ def _fault_for(options: int) -> GraphPassFailure | None:
 
 
 def _run_pass(result: int, _this: int, options: int) -> int:
-    _POINTER.from_address(result).value = _OK
+    _POINTER.from_address(result).value = _ok_word()
     if fault := _fault_for(options):
         # An absl::Status is one word, which moves out of the TF_Status here.
         status = _log_and_make_status(fault)
         _POINTER.from_address(result).value = _word(status)
-        _POINTER.from_address(status).value = _OK
+        _POINTER.from_address(status).value = _ok_word()
         api.TF_DeleteStatus(status)
     return result
 

@@ -11,6 +11,8 @@ from cluster.errors import Code, StartError
 from cluster.installation import tensorflow_directory
 
 _LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
+# That release does not read the variable.
+_SET_LEVEL_IN_2_18 = "_ZN4absl12lts_2023080214SetMinLogLevelENS0_18LogSeverityAtLeastE"
 _C_TYPES: dict[str, Any] = {
     "v": None,
     "p": ctypes.c_void_p,
@@ -125,14 +127,17 @@ def load() -> ctypes.CDLL:
     dlopen = ctypes.CDLL(None).dlopen
     dlopen.restype = ctypes.c_void_p
     # A client logs errors for routine events, such as a task leaving. Real ones reach the caller as exceptions.
-    os.putenv(_LOG_LEVEL, os.environ.get(_LOG_LEVEL, "3"))
+    os.putenv(_LOG_LEVEL, level := os.environ.get(_LOG_LEVEL, "3"))
     try:
-        return ctypes.CDLL(path, handle=dlopen(os.fsencode(path), os.RTLD_LAZY))
+        library = ctypes.CDLL(path, handle=dlopen(os.fsencode(path), os.RTLD_LAZY))
     except OSError as error:
         raise StartError(f"TensorFlow's library does not load: {error}") from None
     finally:
         if _LOG_LEVEL not in os.environ:
             os.unsetenv(_LOG_LEVEL)
+    if level.isdigit() and hasattr(library, _SET_LEVEL_IN_2_18):
+        library[_SET_LEVEL_IN_2_18](int(level))
+    return library
 
 
 class _Status:
