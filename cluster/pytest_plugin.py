@@ -27,7 +27,7 @@ def pytest_configure(config: pytest.Config) -> None:
 def tf_cluster_factory(pytestconfig: pytest.Config) -> Iterator[Callable[..., Cluster]]:
     """Takes the arguments of Cluster, or a config file's path, and returns a started cluster.
 
-    Use it in `with` inside a fixture of any scope. What is still running when the session ends is stopped.
+    Use it in `with` inside a fixture of any scope. One that a test itself starts is stopped after that test.
     """
     from cluster.control.cluster import Cluster
     from cluster.hosts.forker import keep_warm
@@ -55,9 +55,21 @@ def tf_cluster(request: pytest.FixtureRequest, tf_cluster_factory: Callable[...,
 
 
 @pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    before = list(item.config.stash[RUNNING])
+    try:
+        yield
+    finally:
+        for cluster in item.config.stash[RUNNING]:
+            if cluster not in before:
+                item.addfinalizer(cluster.stop)
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
-    for cluster in item.config.stash[RUNNING] if report.failed else ():
+    uses_clusters = "tf_cluster_factory" in getattr(item, "fixturenames", ())
+    for cluster in item.config.stash[RUNNING] if report.failed and uses_clusters else ():
         for name, task in cluster.tasks.items() if not cluster.state.stopped else ():
             faults = [f"in force: {fault}" for fault in cluster.faults if name in fault.tasks]
             status = f"{task.state}, pid {task.pid}" + (f": it {task.ending}" if task.ending else "")

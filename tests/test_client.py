@@ -175,6 +175,19 @@ def test_read_after_a_failed_asynchronous_write_raises_once(running):
         assert variable.numpy() == 1
 
 
+def test_failed_write_is_not_hidden(running):
+    with running.connect(asynchronous=True) as client:
+        for _ in range(1001):
+            client.op("Div", 1, 0)
+        for task in ("client:0", "ps:0"):
+            variable = client.variable(1, task)
+            variable.assign(client.op("Div", 1, 0, task="worker:0"))
+            with raises("INVALID_ARGUMENT"):
+                client.function(lambda v: (v.assign_add(0), v.read())[1])(variable).numpy()
+        with raises("INVALID_ARGUMENT"):
+            client.wait()
+
+
 def test_function_sees_every_earlier_write_on_a_busy_worker(running, client):
     done = threading.Event()
 
@@ -288,9 +301,10 @@ def test_function_def_loads_from_text_and_binary(client, tmp_path):
 def test_dlpack(client):
     class OnlyDlpack:
         def __init__(self, array):
-            self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+            self.array = array
 
-        def __dlpack__(self, **options): ...
+        def __dlpack__(self, **options):
+            return self.array.__dlpack__(**options)
 
     assert np.from_dlpack(client.tensor(OnlyDlpack(np.arange(3)), "ps:0")).tolist() == [0, 1, 2]
 
@@ -340,3 +354,30 @@ def test_transfers_leave_nothing_on_the_worker(running):
             tensor.numpy()
         # TensorFlow's own copy would have left 7 MB.
         assert worker.memory_info().rss < before + 3e6
+
+
+def test_python_sees_values_not_identities(client):
+    flag, zero = client.variable(False, "ps:0"), client.tensor(0, "ps:0")
+    assert (bool(flag), zero == 0, zero != 0, flag == zero, float(zero)) == (False, True, False, True, 0)
+
+
+def test_python_values_take_a_type_that_the_op_allows(client):
+    assert client.op("Reshape", client.tensor([1.0], "ps:0"), []).shape == ()
+    assert (client.op("Mul", 2, 2.5).numpy(), client.op("Sqrt", 4).numpy()) == (5, 2)
+
+
+@pytest.mark.parametrize("value", [2_000_000_000, np.int8(100), np.float16(6e4)])
+def test_mean_does_not_overflow(client, value):
+    device = client.parallel("worker")
+    assert device.all_reduce(device.pack([value, value]), "mean").numpy() == [value, value]
+
+
+def test_function_as_a_method(client):
+    class Model:
+        factor = 3
+
+        @client.function
+        def scale(self, x):
+            return client.op("Mul", x, self.factor)
+
+    assert Model().scale(client.tensor(2, "ps:0")).numpy() == 6

@@ -74,7 +74,7 @@ def test_failed_start_names_the_task_and_stops_the_rest():
             Cluster({"worker": 2, "ps": [port]}).start()
         assert f"port {port}" in cli("up", "-j", f"ps=localhost:{port}", "--detach", status=3).stderr
     with pytest.raises(StartError, match=r"ps:0 could not start: it lost its fork server"):
-        Cluster({"worker": 2, "ps": {"tasks": 1, "env": {"PYTHONHOME": "/nowhere"}}}).start()
+        Cluster({"worker": 2, "ps": {"tasks": 40, "env": {"PYTHONHOME": "/nowhere"}}}).start()
 
 
 def test_two_clusters_never_share_a_fixed_port(start):

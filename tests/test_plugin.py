@@ -17,13 +17,18 @@ def test_fixture_marker_factory_and_logs(pytester):
             tf_cluster.partition("client:0", "ps:0")
             tf_cluster.connect().tensor(1, "ps:0")
 
+        def test_own_cluster_ends_with_the_test(tf_cluster_factory, request):
+            made = []
+            request.addfinalizer(lambda: made[0].state.stopped or pytest.fail("still running"))
+            made.append(tf_cluster_factory())
+
         @pytest.mark.tf_cluster({"worker": {"tasks": 1, "env": {"PYTHONHOME": "/nowhere"}}})
         def test_cannot_start(tf_cluster):
             pass
         """
     )
     result = pytester.runpytest_subprocess("--strict-markers", "-n", "2", timeout=100)
-    result.assert_outcomes(passed=1, failed=1, errors=1)
+    result.assert_outcomes(passed=2, failed=1, errors=1)
     result.stdout.fnmatch_lines(["*tfcluster ps:0 (running, pid *", "in force: partition *", "*serving ps:0*"])
 
 

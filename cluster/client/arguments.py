@@ -26,6 +26,7 @@ class Literal(NamedTuple):
         return Spec.of(self.array, self.element_type)
 
 
+_WIDENING = (DType.int32, DType.int64, DType.float32, DType.float64, DType.complex128)
 Operand = Tensor | Literal
 # One entry for each of the op's parameters.
 Inputs = Sequence[Operand | list[Operand]]
@@ -50,11 +51,27 @@ def bind_call(op_type: str, given: Sequence[Any], attrs: Mapping[str, Any] | Non
     for parameter, group in zip(parameters, groups, strict=True):
         for position, item in enumerate(group):
             if not isinstance(item, Tensor):
+                if parameter.type_attr and parameter.type_attr not in settled:
+                    alike = [
+                        x
+                        for other, xs in zip(parameters, groups, strict=True)
+                        if other.type_attr == parameter.type_attr
+                        for x in xs
+                    ]
+                    settled[parameter.type_attr] = _type_of_literals(
+                        alike, ops.allowed_types(op_type, parameter.type_attr)
+                    )
                 group[position] = Literal(*to_array(item, parameter.dtype or settled.get(parameter.type_attr)))
-                if parameter.type_attr:
-                    settled[parameter.type_attr] = group[position].element_type
         inputs.append(group if parameter.is_list else group[0])
     return ops.bind(op_type, _each(inputs, "element_type"), encoded), inputs
+
+
+def _type_of_literals(values: Sequence[Any], allowed: Sequence[DType]) -> DType:
+    """An array's own type, else the widest among Python numbers, else one that the op takes."""
+    typed = [value for value in values if hasattr(value, "dtype")]
+    found = [to_array(value)[1] for value in typed[:1] or values]
+    widest = max(found, key=lambda dtype: _WIDENING.index(dtype) if dtype in _WIDENING else -1)
+    return widest if typed or not allowed or widest in allowed else allowed[0]
 
 
 def _unwrap(item: Any, parameter: ops.Parameter) -> Any:

@@ -99,6 +99,11 @@ class Client:
         return self._tracing.trace or self._eager
 
     @property
+    def one_call(self) -> Options:
+        """A context in which all waits share one timeout."""
+        return self._options
+
+    @property
     def devices(self) -> list[str]:
         """The full name of each device that TensorFlow's context knows."""
         self.session.follow()
@@ -112,8 +117,9 @@ class Client:
         """Put a Python value, an array or a DLPack producer on a task, by default on the client."""
         device = None if task is None else Device.parse(task)
         if isinstance(value, Tensor | Variable) and dtype is None:
-            tensor = value.read() if isinstance(value, Variable) else value
-            return tensor.to(task) if device else tensor
+            with self.one_call:
+                tensor = value.read() if isinstance(value, Variable) else value
+                return tensor.to(task) if device else tensor
         return self.engine.constant(Literal(*to_array(value, dtype and DType.parse(dtype))), device)
 
     def variable(self, value: Any, task: object = None, dtype: Any = None, shared_name: str | None = None) -> Variable:
@@ -149,9 +155,10 @@ class Client:
         Without `task` it runs where its first remote input lives. `name` names its node in a traced function.
         """
         device = None if task is None else Device.parse(task)
-        if attrs:
-            attrs = {key: self._resolve_functions(value, device, inputs) for key, value in attrs.items()}
-        return as_result(self.engine.apply(*bind_call(op_type, inputs, attrs), device, name))
+        with self.one_call:
+            if attrs:
+                attrs = {key: self._resolve_functions(value, device, inputs) for key, value in attrs.items()}
+            return as_result(self.engine.apply(*bind_call(op_type, inputs, attrs), device, name))
 
     def _resolve_functions(self, value: Any, device: Device | None, inputs: Sequence[Any]) -> Any:
         if isinstance(value, list | tuple) and value and isinstance(value[0], Function):
@@ -168,6 +175,7 @@ class Client:
 
         def register(call: Call) -> str:
             session.life_of(call, where.task)
+            session.functions.pinned.add(value.graph)
             return session.functions.name_on(value.graph, where, call.lives.get(where.task))
 
         return session.perform(Call(f"Registering {value.name}", (where.task,), register))

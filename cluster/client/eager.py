@@ -22,6 +22,13 @@ if TYPE_CHECKING:
     from cluster.client.client import Client
 
 
+_STRANDED_BYTES = 2**20
+
+
+def _holders(tensors: Sequence[Tensor]) -> list[TaskName]:
+    return [task for tensor in tensors if tensor.element_type is DType.resource and (task := tensor.task)]
+
+
 class Eager:
     def __init__(self, client: Client, session: Session) -> None:
         self.client = client
@@ -46,8 +53,11 @@ class Eager:
     def fetch(self, tensor: Tensor) -> Array:
         tensor = self._part(self.own(tensor), None)
         self._check_readable(tensor.element_type)
-        call = self.new_call("Fetching", tensor.placement, [tensor], lambda call: self._download(call, tensor.value))
-        array: Array = self.session.perform(call)
+        with self.session.options:
+            call = self.new_call(
+                "Fetching", tensor.placement, [tensor], lambda call: self._download(call, tensor.value)
+            )
+            array: Array = self.session.perform(call)
         return array
 
     def apply(
@@ -68,7 +78,7 @@ class Eager:
         device = place(op, operands, wanted, self.session.name) or self.session.home
         tensors = [self._part(self.own(operand), device) for operand in operands]
         stays = self.session.connection.settings.explicit_placement
-        stateful, writes, blocks = effects(op.type)
+        stateful, writes, blocks, calls_function = effects(op.type)
 
         def work(call: Call) -> Any:
             handles = [
@@ -77,10 +87,11 @@ class Eager:
                 else self.bring(call, tensor, device, commit=False).handle
                 for operand, tensor in zip(operands, tensors, strict=True)
             ]
-            return then(call, self.execute(call, op, device, handles, cancellable=blocks))
+            return then(call, self.execute(call, op, device, handles, cancellable=blocks or calls_function))
 
-        here = (device.task,)
-        call = self.new_call(op.type, device, tensors, work, here if stateful else (), here if writes else (), blocks)
+        here = tuple(dict.fromkeys([device.task, *_holders(tensors)])) if stateful else ()
+        call = self.new_call(op.type, device, tensors, work, here, here if writes else (), blocks)
+        call.reads = bool(op.outputs)
         return call, device
 
     def execute(
@@ -97,7 +108,6 @@ class Eager:
         device = wanted or self.session.home
         parts = [part for tensor in tensors for part in tensor.parts]
         graph = graph.unpacked(tuple(tuple(part.task for part in tensor.parts) for tensor in tensors), device.task)
-        holders = [part.task for part in parts if part.element_type is DType.resource and part.task]
 
         def work(call: Call) -> list[Value]:
             values = [self.usable(call, part) for part in parts]
@@ -115,11 +125,11 @@ class Eager:
             return [self._locate(call, *output) for output in zip(outputs, graph.outputs, strict=True)]
 
         def where(tasks: Sequence[TaskName | None]) -> tuple[TaskName, ...]:
-            """A node with no task of its own runs with its resource, or on the calling task."""
-            unplaced = [device.task, *holders] if None in tasks else []
-            return tuple(dict.fromkeys([*filter(None, tasks), *unplaced]))
+            """A node with no task runs on the caller, and any node may reach a resource elsewhere."""
+            return tuple(dict.fromkeys([*(task or device.task for task in tasks), *_holders(parts)])) if tasks else ()
 
         call = self.new_call(graph.name, device, parts, work, where(graph.touches), where(graph.writes), graph.blocks)
+        call.reads = bool(graph.outputs)
         call.tasks = tuple(dict.fromkeys((*call.tasks, *graph.tasks)))
         return self._outputs(call, graph.outputs, [device for _, device in graph.results])
 
@@ -198,13 +208,24 @@ class Eager:
         value = self.usable(call, tensor)
         life = self._life_at(call, device)
         call.focus = device.task if value.device.task == self.session.name else value.device.task
+        self._check_link(value, device.task)
         if commit:
             self.session.scheduler.commit(call)
         return Value(move(self.session.connection, value, device), value.dtype, value.shape, device, life)
 
     def _download(self, call: Call, value: Value) -> Array:
         self.session.check_alive(call, value)
+        self._check_link(value, self.session.name)
         return download(self.session.connection, value)
+
+    def _check_link(self, value: Value, receiver: TaskName) -> None:
+        """A tensor that was sent and cannot be received stays with its sender, so a large one is not sent in vain."""
+        sender = value.device.task
+        if value.byte_size >= _STRANDED_BYTES and self.session.view.state().is_cut(receiver, sender):
+            task = receiver if sender == self.session.name else sender
+            raise RemoteError(
+                f"The copy failed on {task}: {sender} is cut off from {receiver}.", Code.UNAVAILABLE, task
+            )
 
     @staticmethod
     def _check_readable(dtype: DType) -> None:

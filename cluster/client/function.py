@@ -59,6 +59,9 @@ class Function:
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         return self._call(None, *arguments, **keywords)
 
+    def __get__(self, instance: object, _owner: type | None = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
     def on(self, task: object) -> Callable[..., Any]:
         return functools.partial(self._call, Device.parse(task))
 
@@ -74,8 +77,9 @@ class Function:
         self.client.sweep_functions()
 
     def _call(self, device: Device | None, /, *arguments: Any, **keywords: Any) -> Any:
-        concrete, operands = self._specialize(arguments, keywords)
-        outputs = self.client.engine.call(concrete.graph, [*operands, *concrete.extra_inputs], device)
+        with self.client.one_call:
+            concrete, operands = self._specialize(arguments, keywords)
+            outputs = self.client.engine.call(concrete.graph, [*operands, *concrete.extra_inputs], device)
         return _map(lambda index: None if index is None else outputs[index], concrete.structure)
 
     def _specialize(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[_Concrete, list[Operand]]:
@@ -97,7 +101,7 @@ class TracedFunction(Function):
     """Traced once for each set of argument types, shapes and tasks. Python values are part of the trace."""
 
     def __init__(self, client: Client, body: Callable[..., Any], attributes: Mapping[str, Any]) -> None:
-        super().__init__(client, getattr(body, "__name__", "function"), attributes)
+        super().__init__(client, getattr(body, "__name__", "function").strip("<>"), attributes)
         self.__doc__ = body.__doc__
         self._body = body
         self._traces: dict[Hashable, _Concrete] = {}

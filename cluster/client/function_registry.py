@@ -31,6 +31,8 @@ class FunctionRegistry:
         self._current: weakref.WeakKeyDictionary[FunctionGraph, dict[TaskName, tuple[int | None, Names]]]
         self._current = weakref.WeakKeyDictionary()
         self._registered: set[Names] = set()
+        # Functions that are attributes of ops, which may call them at any later time.
+        self.pinned: set[FunctionGraph] = set()
         self._under_way = 0
         self._sweep_at = 0
 
@@ -46,8 +48,11 @@ class FunctionRegistry:
         try:
             names = self._register(graph, device, is_remote=life is not None)
             with self._lock:
-                self._current.setdefault(graph, {})[device.task] = (life, names)
-            return names[-1]
+                by_task = self._current.setdefault(graph, {})
+                # If another thread got there first, its name may be in use already.
+                if device.task not in by_task or by_task[device.task][0] != life:
+                    by_task[device.task] = (life, names)
+                return by_task[device.task][1][-1]
         finally:
             with self._lock:
                 self._under_way -= 1

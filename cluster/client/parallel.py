@@ -78,16 +78,21 @@ class ParallelDevice:
             raise CallError(unknown("reduction", reduction, _REDUCERS))
         if len({part.shape for part in tensor.parts}) > 1:
             raise CallError(f"all_reduce needs parts of one shape; got {[part.shape for part in tensor.parts]}")
-        with self.client.options(asynchronous=False):
+        with self.client.one_call, self.client.options(asynchronous=False):
             return ParallelTensor(self, self._reduce(list(self.pack(tensor.parts).parts), reduction))
 
     def _all_reduce(self, parts: list[Tensor], reduction: str) -> list[Tensor]:
         # A tree of ordinary ops, not a collective op: one failed collective would abort all later ones.
-        op = self.client.op
+        op, dtype = self.client.op, parts[0].element_type
+        if reduction == "mean" and dtype.numpy.itemsize < 8:
+            # The sum may not fit a type that the mean does.
+            parts = [op("Cast", part, attrs={"DstT": "int64" if "int" in dtype.name else "float64"}) for part in parts]
         while len(parts) > 1:
             pairs = zip(parts[::2], parts[1::2], strict=False)
             parts = [op(_REDUCERS[reduction], *pair) for pair in pairs] + parts[len(parts) & ~1 :]
-        total = op("Div", parts[0], len(self.tasks)) if reduction == "mean" else parts[0]
+        total = parts[0]
+        if reduction == "mean":
+            total = op("Cast", op("Div", total, len(self.tasks)), attrs={"DstT": dtype})
         return [total.to(task) for task in self.tasks]
 
     def _share(self, argument: Any, index: int) -> Any:

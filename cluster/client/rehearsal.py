@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from cluster.client.client import Client, ThreadTrace
@@ -19,7 +19,7 @@ from cluster.topology.names import Device, TaskName, known_group
 
 
 class Rehearsal(Client):
-    def __init__(self, name: TaskName, tasks: Collection[TaskName]) -> None:
+    def __init__(self, name: TaskName, tasks: Callable[[], Collection[TaskName]]) -> None:
         self._name = name
         self._tasks = tasks
         self._options = Options(None, False)
@@ -40,7 +40,7 @@ class Rehearsal(Client):
         return Symbol(self._trace, "packed", parts[0].spec, Device(self._name), tuple(parts))
 
     def parallel(self, tasks: object) -> ParallelDevice:
-        return ParallelDevice(self, known_group(tasks, self._tasks))
+        return ParallelDevice(self, known_group(tasks, self._tasks()))
 
     def sweep_functions(self) -> None:
         pass

@@ -12,6 +12,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from cluster.errors import Code, RemoteError
 from cluster.native.context import Cancellation
 from cluster.topology.names import TaskName
 
@@ -32,6 +33,8 @@ class Call:
     result: Any = None
     error: BaseException | None = None
     cancellation: Cancellation | None = None
+    # Whether its result shows state. If not, a write before it that failed is no reason to fail it too.
+    reads = True
     is_done = is_settled = is_started = is_committed = is_asynchronous = is_throttled = False
 
     def __init__(
@@ -83,6 +86,22 @@ class Scheduler:
         self.unsettled: dict[Call, None] = {}
 
     def submit(self, call: Call, asynchronous: bool) -> None:
+        try:
+            self._enter(call, asynchronous)
+        except KeyboardInterrupt:
+            self._withdraw(call)
+            raise
+
+    def _withdraw(self, call: Call) -> None:
+        """The call may be half entered, and would then hold up its tasks for good."""
+        with self._lock:
+            if not call.is_committed:
+                call.conclude(None, RemoteError(f"{call.what} was interrupted.", Code.CANCELLED, call.focus))
+                call.unsettled_predecessors = sum(call in other.followers for other in self.unsettled)
+                if not call.unsettled_predecessors and call in self.unsettled:
+                    self._settle(call)
+
+    def _enter(self, call: Call, asynchronous: bool) -> None:
         with self._lock:
             call.is_asynchronous = asynchronous
             self.unsettled[call] = None
@@ -113,7 +132,8 @@ class Scheduler:
     def abandon(self, call: Call, make_error: Callable[[], BaseException], *, fence: bool) -> None:
         """Give the call's waiters an error now. With `fence`, a write under way stays ahead of later work."""
         with self._lock:
-            if call.is_done:
+            # A call that is done but not settled has been given up once, and is a fence that may now be lifted.
+            if call.is_settled or (call.is_done and fence):
                 return
             call.conclude(None, make_error())
             for waiter in call.followers:
@@ -138,7 +158,7 @@ class Scheduler:
             return next((call for call in self.unsettled if not call.is_done), None)
 
     def _make_ready(self, call: Call) -> None:
-        if call.is_asynchronous and not call.touches:
+        if call.is_asynchronous and not (call.touches or call.is_done):
             # Nothing orders pure calls, and thousands sent to a paused task must not take a thread each.
             if self._running_pure[call.tasks] >= _PURE_CALLS_AT_ONCE:
                 self._waiting_pure[call.tasks].append(call)
@@ -176,8 +196,9 @@ class Scheduler:
                 self._tails[lane] = rest
         if call.is_throttled:
             self._running_pure[call.tasks] -= 1
-            if self._waiting_pure[call.tasks]:
-                self._make_ready(self._waiting_pure[call.tasks].popleft())
+            waiting = self._waiting_pure[call.tasks]
+            while waiting and self._running_pure[call.tasks] < _PURE_CALLS_AT_ONCE:
+                self._make_ready(waiting.popleft())
         followers, call.followers = call.followers, []
         for follower in followers:
             follower.unsettled_predecessors -= 1

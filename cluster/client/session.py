@@ -32,12 +32,26 @@ _UPDATE_SECONDS = 10.0
 
 
 class Options(threading.local):
-    """Each thread starts with the client's defaults."""
+    """Each thread starts with the client's defaults. Inside `with`, all waits share one timeout."""
 
     def __init__(self, timeout: float | None, asynchronous: bool) -> None:
         self.timeout = timeout
         self.asynchronous = asynchronous
         self.batch: list[Call] | None = None
+        self._depth = 0
+        self._began = 0.0
+
+    def __enter__(self) -> None:
+        if not self._depth:
+            self._began = time.monotonic()
+        self._depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self._depth -= 1
+
+    @property
+    def time_left(self) -> float | None:
+        return self.timeout - (time.monotonic() - self._began) if self.timeout and self._depth else self.timeout
 
 
 class Session:
@@ -51,7 +65,8 @@ class Session:
         self.life = secrets.randbits(63)
         self.is_closed = False
         self.scheduler = Scheduler(self._run)
-        self._unseen: dict[BaseException | None, dict[TaskName, int]] = {}
+        # Errors of asynchronous calls that nobody has had yet, each with the lives on which it cost a write.
+        self._unseen: dict[BaseException | None, set[int]] = {}
         self.connection = connections.acquire(settings, view)
         self.functions = FunctionRegistry(self.connection.context)
         try:
@@ -71,7 +86,7 @@ class Session:
             raise CallError(f"{self.name} is closed.", Code.FAILED_PRECONDITION, self.name)
         asynchronous = self.options.asynchronous and not wait
         if asynchronous and len(self.scheduler.unsettled) >= MAX_PENDING_CALLS and (oldest := self.scheduler.oldest()):
-            self._await(oldest, self.options.timeout, own=False)
+            self._await(oldest, own=False)
         self.scheduler.submit(call, asynchronous)
         if self.options.batch is not None:
             self.options.batch.append(call)
@@ -84,16 +99,16 @@ class Session:
 
     def result(self, call: Call) -> Any:
         if not call.is_done:
-            self._await(call, self.options.timeout, own=not call.is_asynchronous)
+            self._await(call, own=not call.is_asynchronous)
         if call.error:
             self._unseen.pop(call.error, None)
             raise copy.copy(call.error)
         return call.result
 
-    def _await(self, call: Call, timeout: float | None, own: bool) -> None:
+    def _await(self, call: Call, own: bool) -> None:
         """Running out of time ends the caller's `own` call. Earlier asynchronous work goes on, unless it blocks."""
         try:
-            if call.wait(timeout):
+            if call.wait(self.options.time_left):
                 return
         except KeyboardInterrupt:
             if own:
@@ -114,7 +129,7 @@ class Session:
         self.scheduler.abandon(call, lambda: diagnosis.given_up(call, state, self.name, code, how), fence=fence)
 
     def cancel(self, call: Call) -> None:
-        if not call.is_done:
+        if not call.is_settled:
             self._give_up(call, Code.CANCELLED, "was cancelled", fence=call.cancellation is None)
 
     def cancel_all(self) -> None:
@@ -123,11 +138,10 @@ class Session:
             self.cancel(call)
 
     def wait(self) -> None:
-        timeout = self.options.timeout
-        deadline = None if timeout is None else time.monotonic() + timeout
-        for call in self.scheduler.snapshot():
-            if call.is_asynchronous:
-                self._await(call, None if deadline is None else deadline - time.monotonic(), own=False)
+        with self.options:
+            for call in self.scheduler.snapshot():
+                if call.is_asynchronous:
+                    self._await(call, own=False)
         first, self._unseen = next(iter(self._unseen), None), {}
         if first:
             raise copy.copy(first)
@@ -148,20 +162,20 @@ class Session:
     @contextlib.contextmanager
     def all_or_nothing(self) -> Iterator[None]:
         """Wait for the calls that this thread makes inside. The first to fail cancels the rest, and is raised."""
-        timeout = self.options.timeout
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        with self.collecting() as calls:
+        with self.options, self.collecting() as calls:
             try:
                 yield
                 while unfinished := [call for call in calls if not call.is_done or call.error]:
                     for call in unfinished:
                         if call.error:
                             self.result(call)
-                    if not unfinished[0].wait(_FAILURE_POLL_SECONDS) and time.monotonic() > deadline:
-                        self._await(unfinished[0], 0, own=True)
+                    left = self.options.time_left
+                    if not unfinished[0].wait(_FAILURE_POLL_SECONDS) and left is not None and left < 0:
+                        self._await(unfinished[0], own=True)
             finally:
                 for call in reversed(calls):
-                    self.cancel(call)
+                    if not call.is_done:
+                        self._give_up(call, Code.CANCELLED, "was cancelled", fence=True)
                     self._unseen.pop(call.error, None)
 
     def settle(self) -> None:
@@ -229,21 +243,29 @@ class Session:
             for need in call.needs:
                 if need.error:
                     raise need.error
-            if self._unseen and call.touches and not (call.is_asynchronous and call.writes):
+            if self._unseen and call.touches and (call.reads or not call.is_asynchronous):
                 self._raise_unseen_write_error(call)
             return self._attempt(call)
         except RemoteError as error:
-            if call.is_asynchronous and not call.is_done and len(self._unseen) < _MAX_UNSEEN_ERRORS:
-                state = self.view.state()
-                written = {task: state.tasks[task].life for task in call.writes if task in state.tasks}
-                self._unseen[error] = self._unseen.get(error, {}) | written
+            if call.is_asynchronous and not call.is_done:
+                written = self._lives_of(call.writes)
+                if len(self._unseen) < _MAX_UNSEEN_ERRORS or (written and written not in list(self._unseen.values())):
+                    self._unseen[error] = self._unseen.get(error, set()) | written
             raise
+
+    def _lives_of(self, tasks: Collection[TaskName]) -> set[int]:
+        current = self.view.state().tasks
+        return {
+            self.life if task == self.name else current[task].life
+            for task in tasks
+            if task in current or task == self.name
+        }
 
     def _raise_unseen_write_error(self, call: Call) -> None:
         """A read must not pass for fresh when a write before it failed unnoticed."""
-        state = self.view.state()
+        touched = self._lives_of(call.touches)
         for error, written in list(self._unseen.items()):
-            if error and any(t in state.tasks and written.get(t) == state.tasks[t].life for t in call.touches):
+            if error and written & touched:
                 raise error
 
     def _attempt(self, call: Call) -> Any:

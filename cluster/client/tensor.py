@@ -17,7 +17,35 @@ if TYPE_CHECKING:
     from cluster.client.eager import Eager
 
 
-class Tensor:
+class Fetchable:
+    """Where Python wants a value, as in `if` or `==`, it is fetched rather than silently compared by identity."""
+
+    __slots__ = ()
+    __hash__ = object.__hash__
+
+    def numpy(self) -> Any:
+        raise NotImplementedError
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.numpy(), dtype)
+
+    def __bool__(self) -> bool:
+        return bool(self.numpy())
+
+    def __int__(self) -> int:
+        return int(self.numpy())
+
+    def __float__(self) -> float:
+        return float(self.numpy())
+
+    def __eq__(self, other: object) -> Any:
+        return self.numpy() == (other.numpy() if isinstance(other, Fetchable) else other)
+
+    def __ne__(self, other: object) -> Any:
+        return np.logical_not(self == other)
+
+
+class Tensor(Fetchable):
     """Frees its memory on the task when it is dropped. An asynchronous one may not be computed yet."""
 
     __slots__ = ("_index", "_placement", "_source", "element_type", "engine")
@@ -98,17 +126,11 @@ class Tensor:
         if call := self.producer:
             self.engine.session.cancel(call)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.asarray(self.numpy(), dtype)
-
     def __dlpack__(self, **options: Any) -> Any:
         return np.asarray(self).__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:
         return np.empty(0).__dlpack_device__()
-
-    def __bool__(self) -> bool:
-        return bool(self.numpy())
 
     def __repr__(self) -> str:
         if call := self.producer:

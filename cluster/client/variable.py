@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cluster.client.tensor import Tensor
+from cluster.client.tensor import Fetchable, Tensor
 from cluster.errors import CallError
 from cluster.native.dtypes import DType, to_array
 from cluster.native.ops import bind, encode_attr
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from cluster.client.client import Client
 
 
-class Variable:
+class Variable(Fetchable):
     """Its shape and type are fixed. Without a shared name, it is freed when it is dropped."""
 
     def __init__(self, client: Client, handle: Tensor, spec: Spec) -> None:
@@ -66,9 +66,6 @@ class Variable:
         if not (isinstance(value, Tensor) and value.producer):
             check_fits(self.spec, value.shape)
         self.client.op(op_type, self.handle, value, task=task, attrs={"dtype": self.spec.dtype, **(attrs or {})})
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        return np.asarray(self.numpy(), dtype)
 
     def __repr__(self) -> str:
         return f"<Variable {self.spec.dtype.name} {self.shape} on {self.task}>"

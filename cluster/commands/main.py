@@ -30,6 +30,7 @@ _SECTIONS = {
     "Definitions": {"spec": "definitions", "manifest": "definitions"},
     "This machine": {"doctor": "doctor", "completion": "doctor"},
 }
+_USUAL_WORDS = {"start": "up", "stop": "down", "status": "ps", "list": "ls"}
 _MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}
 
 
@@ -41,7 +42,7 @@ class _Commands(click.Group):
         if (name := cmd_name.replace("_", "-")) not in _MODULES:
             if ctx.resilient_parsing or name.startswith("-"):
                 return None
-            raise ConfigError(unknown("command", cmd_name, _MODULES))
+            raise ConfigError(unknown("command", cmd_name, [_USUAL_WORDS[name]] if name in _USUAL_WORDS else _MODULES))
         commands = importlib.import_module(f"cluster.commands.{_MODULES[name]}").COMMANDS
         return next(command for command in commands if command.name == name)  # type: ignore[no-any-return]
 

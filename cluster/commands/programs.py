@@ -86,6 +86,8 @@ def launch(
     **settings: Any,
 ) -> None:
     """Run a script on each task, with its TF_CONFIG."""
+    if not (jobs or config) and any(word.startswith(("-j", "--job")) for word in args):
+        raise ConfigError(f"options go before the script; what follows {script} is passed to it")
     cluster_config = options.load_config(config, jobs, network=network, hosts=hosts, slurm=slurm)
     for setting in env:
         if not setting.find("=") > 0:

@@ -37,16 +37,24 @@ class Setback:
     ending: str
     last_words: str
     casualties: tuple[str, ...]
+    also_failed: tuple[str, ...]
 
     @classmethod
     def of(cls, cause: Life, failed: Sequence[Life]) -> Setback:
         error = [line for line in cause.traceback.splitlines() if re.match(r"[\w.]+(:|$)", line)]
         ending = f"raised {error[-1][:200]}" if error else cause.task.ending
-        casualties = tuple(life.task.name for life in failed if life is not cause)
-        return cls(cause.task.name, ending, _last_words(cause), casualties)
+        others = [life for life in failed if life is not cause]
+        by_themselves = tuple(
+            life.task.name for life in others if life.traceback and not _LOST_A_PEER.search(life.traceback)
+        )
+        casualties = tuple(life.task.name for life in others if life.task.name not in by_themselves)
+        return cls(cause.task.name, ending, _last_words(cause), casualties, by_themselves)
 
     def __str__(self) -> str:
-        return f"{self.task} {self.ending}" + (f"; casualties: {', '.join(self.casualties)}" if self.casualties else "")
+        groups = {"casualties": self.casualties, "failed by themselves too": self.also_failed}
+        return f"{self.task} {self.ending}" + "".join(
+            f"; {title}: {', '.join(tasks)}" for title, tasks in groups.items() if tasks
+        )
 
 
 def find_cause(failed: Sequence[Life]) -> Life:

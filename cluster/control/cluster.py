@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 from cluster.control import logs
 from cluster.control.fault import Fault
 from cluster.control.preload import loading_client
-from cluster.errors import ClusterError, Code, ConfigError, ProgramError, unknown
+from cluster.errors import ClusterError, Code, ConfigError, RemoteError, unknown
 from cluster.events import Event, History
 from cluster.installation import require_linux
 from cluster.topology import definitions, faults
@@ -375,7 +375,7 @@ class Cluster:
         name = self._task(task)
         reader = self._log_readers.setdefault(name, logs.LogReader())
         pattern = text if isinstance(text, re.Pattern) else re.compile(re.escape(text))
-        began = time.monotonic()
+        began, timeout = time.monotonic(), None if timeout is None else Duration.parse(timeout)
         while True:
             current = self.state.tasks[name]
             is_over = current.state is State.DEAD and not (self._run and not self._run.is_finished)
@@ -383,9 +383,13 @@ class Cluster:
                 if pattern.search(line):
                     return line
             if is_over or (timeout is not None and time.monotonic() - began > timeout):
+                if is_over and self._run and current.is_program:
+                    # If the program failed, that is the cause.
+                    self._run.wait()
                 reason = f"it {current.ending}" if is_over else f"{timeout:g} s have passed"
                 wanted = text.pattern if isinstance(text, re.Pattern) else text
-                raise ProgramError(f"{name} has not logged {wanted!r}, and {reason}.", name)
+                code = Code.UNAVAILABLE if is_over else Code.DEADLINE_EXCEEDED
+                raise RemoteError(f"{name} has not logged {wanted!r}, and {reason}.", code, name)
             time.sleep(_LOG_POLL_SECONDS)
 
     def _task(self, task: object) -> TaskName:

@@ -7,7 +7,7 @@ import signal
 
 from cluster.control.board import Board
 from cluster.control.supervisor import Slot, Supervisor
-from cluster.errors import ClusterError, ConfigError
+from cluster.errors import ClusterError, Code, ConfigError, RemoteError
 from cluster.events import FaultEvent, History
 from cluster.topology.faults import (
     CANNOT_PAUSE,
@@ -61,7 +61,7 @@ class FaultBook:
             if self._in_process:
                 raise ConfigError(CANNOT_PAUSE)
             if (task := self._supervisor.slots[fault.task].life.task).state is State.DEAD:
-                raise ClusterError(f"{task.name} cannot be paused: it {task.ending}")
+                raise RemoteError(f"{task.name} cannot be paused: it {task.ending}.", Code.UNAVAILABLE, task.name)
         if isinstance(fault, FunctionFailure) and self._supervisor.slots[fault.task].launch:
             raise ConfigError(f"{fault.task} runs a program; only a plain server takes this fault")
         if isinstance(fault, GraphPassFailure) and (

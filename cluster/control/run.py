@@ -17,6 +17,7 @@ from cluster.control.owner import Owner
 from cluster.control.supervisor import Life, Slot
 from cluster.errors import ClusterError, ProgramError
 from cluster.events import History, TaskEvent
+from cluster.topology.fields import Duration
 
 _POLL_SECONDS = 0.02
 # How long a failure that looks like a casualty waits for its cause to show.
@@ -66,7 +67,7 @@ class Run:
 
         Running out of time here leaves the program running.
         """
-        if not self._ended.wait(timeout):
+        if not self._ended.wait(timeout := timeout and Duration.parse(timeout)):
             raise ProgramError(f"the program is still running after {timeout:g} s")
         self._printer.join()
         if self._error:

@@ -111,11 +111,17 @@ class LocalHost:
         return keeper.port
 
     def release(self, port: int) -> None:
+        self._forget_children_on(port)
         self._keepers.pop(port).close()
 
+    def _forget_children_on(self, port: int) -> None:
+        for life, (child, child_port) in list(self._children.items()):
+            if child_port == port:
+                del self._children[life]
+                child.close()
+
     def start(self, spec: TaskSpec) -> None:
-        for life in [life for life, (child, _) in self._children.items() if child.gone.is_set()]:
-            self._children.pop(life)[0].close()
+        self._forget_children_on(spec.port)
         env = {**spec.task_env, **task_environment(spec.preload, spec.job_env)}
         env |= server_variables(env, spec.name)
         if "TF_CONFIG" in spec.task_env:

@@ -215,6 +215,7 @@ class Effects(NamedTuple):
     stateful: bool
     writes: bool
     blocks: bool
+    calls_function: bool
 
 
 _ONLY_READS = re.compile(
@@ -223,11 +224,26 @@ _ONLY_READS = re.compile(
 )
 _MAY_BLOCK = re.compile(
     r"Queue(En|De)queue.*|Collective.*|Nccl.*|BarrierTakeMany|.*(Stage|Unstage|Peek).*|IteratorGetNext.*|MutexLock"
-    r"|.*Recv|.*TakeGradient|.*While|RemoteCall|.*PartitionedCall|ReaderRead.*|ReduceDataset"
+    r"|.*Recv|.*TakeGradient|ReaderRead.*"
 )
 
 
 @functools.cache
 def effects(op_type: str) -> Effects:
     stateful = op_def(op_type).is_stateful
-    return Effects(stateful, stateful and not _ONLY_READS.fullmatch(op_type), bool(_MAY_BLOCK.fullmatch(op_type)))
+    return Effects(
+        stateful,
+        stateful and not _ONLY_READS.fullmatch(op_type),
+        bool(_MAY_BLOCK.fullmatch(op_type)),
+        any("func" in attr.type for attr in op_def(op_type).attr),
+    )
+
+
+@functools.cache
+def allowed_types(op_type: str, type_attr: str) -> tuple[DType, ...]:
+    """With the default first. Empty if any type will do."""
+    attr = next(attr for attr in op_def(op_type).attr if attr.name == type_attr)
+    allowed = [number for number in attr.allowed_values.list.type if number in set(DType)]
+    return tuple(
+        map(DType, sorted(allowed, key=lambda number: number not in (attr.default_value.type or DType.float32,)))
+    )

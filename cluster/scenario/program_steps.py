@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from cluster.control.launch_plan import LaunchPlan, Restart
-from cluster.errors import ConfigError
+from cluster.errors import Code, ConfigError, RemoteError
 from cluster.scenario.stage import Stage
 from cluster.scenario.step import Place, Step
 from cluster.topology.fields import Duration
@@ -85,7 +85,9 @@ class Sleep(Step, frozen=True):
     seconds: Duration
 
     def run(self, stage: Stage) -> None:
-        time.sleep(self.seconds)
+        time.sleep(min(self.seconds, stage.timeout or self.seconds))
+        if stage.timeout and stage.timeout < self.seconds:
+            raise RemoteError(f"The sleep did not finish in {stage.timeout:g} s.", Code.DEADLINE_EXCEEDED)
 
 
 PROGRAM_STEPS: tuple[type[Step], ...] = (Launch, WaitForLog, Wait, Sleep)

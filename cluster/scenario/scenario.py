@@ -64,6 +64,8 @@ class Entry:
             raise ConfigError("raises needs a code, such as UNAVAILABLE", "raises")
         if modifiers.timeout == 0:
             raise ConfigError("a timeout is longer than 0 s", "timeout")
+        if modifiers.background and not step.needs_client:
+            raise ConfigError(f"only a client's work can be in the background, and {step.verb()} is not", "background")
         if modifiers.background and modifiers.raises:
             raise ConfigError("a step with raises waits for its result, so it cannot be in the background", "raises")
         fields = given.get(step.verb())

@@ -122,4 +122,5 @@ class CheckingStage(Stage):
         from cluster.client.rehearsal import Rehearsal
 
         first, self._unclaimed = self._unclaimed, None
-        return Rehearsal(first or self.roster.admit(None if name is None else TaskName.parse(name)), self.roster.known)
+        own = first or self.roster.admit(None if name is None else TaskName.parse(name))
+        return Rehearsal(own, lambda: [*self.roster.current, own])

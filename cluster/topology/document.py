@@ -22,6 +22,12 @@ MAX_DEPTH = 64
 MAX_VALUES = 1_000_000
 _NULLS = {"", "~", "null", "Null", "NULL"}
 _SURROGATE_PAIR = re.compile(rb"\\(?:\\|u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})")
+_USUAL_SLIPS = (
+    (rb"^ *\t", "indent YAML with spaces, not tabs"),
+    (rb"\xc2\xa0", "replace the no-break space there with a plain one"),
+    (rb"^```", "remove the ``` lines of the Markdown block"),
+    (rb"^\s*(//|/\*)", "a comment begins with #"),
+)
 
 
 class _Mapping(dict[str, Any]):
@@ -93,9 +99,9 @@ def _describe_syntax_error(name: str, content: bytes, error: yaml.MarkedYAMLErro
     message = f"{name}:{line + 1}: not valid YAML or JSON: {error.problem}"
     if error.context_mark and error.context_mark.line != line:
         message += f" ({error.context}, from line {error.context_mark.line + 1})"
-    if any(re.match(rb" *\t", text) for text in content.splitlines()[line : line + 1]):
-        message += "; indent YAML with spaces, not tabs"
-    return message
+    first = error.context_mark.line if error.context_mark else line
+    nearby = b"\n".join(content.splitlines()[max(min(first, line - 1), 0) : line + 1])
+    return message + next((f"; {advice}" for pattern, advice in _USUAL_SLIPS if re.search(pattern, nearby, re.M)), "")
 
 
 class _Composer:
