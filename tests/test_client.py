@@ -330,6 +330,18 @@ def test_two_gibibytes_are_refused_and_nothing_aborts(running):
         ):
             with raises("RESOURCE_EXHAUSTED", match="2 GiB"):
                 move()
+        fill_then_send = client.function(
+            lambda size: client.op("Empty", size, task="worker:0", attrs={"dtype": "float32"}).to("ps:0")
+        )
+        unguarded = """
+            signature { name: "f" input_arg { name: "size" type: DT_INT32 } output_arg { name: "y" type: DT_FLOAT } }
+            node_def { name: "e" op: "Empty" input: "size" device: "/job:worker/task:0" attr { key: "dtype" value { type: DT_FLOAT } } }
+            node_def { name: "n" op: "Neg" input: "e:output:0" device: "/job:ps/task:0" attr { key: "T" value { type: DT_FLOAT } } }
+            ret { key: "y" value: "n:y:0" }"""
+        for function in (fill_then_send, client.load_function(unguarded)):
+            assert function(client.tensor([3])).shape == (3,)
+            with raises("INVALID_ARGUMENT", match="2 GiB"):
+                function(client.tensor([2**29]))
         assert client.op("Size", huge).numpy() == 2**29
     assert {task.state for task in running.tasks.values()} == {"running"}
 

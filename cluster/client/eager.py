@@ -115,7 +115,7 @@ class Eager:
                 self.session.life_of(call, task)
             self._life_at(call, device)
             for value in values:
-                if value.device.task != device.task and value.device.task not in graph.tasks:
+                if not graph.keeps_input_on(value.device.task, device.task):
                     check_size(value.byte_size, f"The input on {value.device.task}")
             variant = graph.under_faults(self.session.view.state().faults, device.task, [part.task for part in parts])
             handles = [value.handle for value in values]

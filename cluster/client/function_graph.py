@@ -21,7 +21,7 @@ _serial_numbers = itertools.count()
 
 
 @functools.lru_cache(maxsize=4096)
-def _task_of(device: str) -> TaskName | None:
+def task_of(device: str) -> TaskName | None:
     return next(iter(tasks_mentioned(device)), None)
 
 
@@ -35,6 +35,21 @@ def _references(node: Proto) -> Iterator[Proto]:
         yield from [value.func] if value.HasField("func") else value.list.func
 
 
+def _signature(node: Proto, library: Mapping[str, Proto]) -> tuple[Proto, dict[str, Proto]]:
+    signature = library[node.op].signature if node.op in library else op_def(node.op)
+    return signature, {attr.name: attr.default_value for attr in signature.attr} | dict(node.attr)
+
+
+def output_types(node: Proto, library: Mapping[str, Proto]) -> dict[str, int]:
+    """By the name under which other nodes take each output."""
+    signature, attrs = _signature(node, library)
+    return {
+        f"{node.name}:{argument.name}:{index}": dtype
+        for argument in signature.output_arg
+        for index, dtype in enumerate(argument_types(argument, attrs))
+    }
+
+
 def _copy(message: Proto) -> Proto:
     duplicate = type(message)()
     duplicate.CopyFrom(message)
@@ -45,7 +60,11 @@ class FunctionGraph:
     """In `touches` and `writes`, None stands for nodes that name no task."""
 
     def __init__(
-        self, main: Proto, library: Sequence[Proto] = (), results: Sequence[tuple[Spec, Device | None]] = ()
+        self,
+        main: Proto,
+        library: Sequence[Proto] = (),
+        results: Sequence[tuple[Spec, Device | None]] = (),
+        is_traced: bool = False,
     ) -> None:
         self.main = main
         self.library = {function.signature.name: function for function in library}
@@ -54,18 +73,25 @@ class FunctionGraph:
             raise CallError(f"the function {self.name} leaves the type of an argument open; give each a type")
         self.inputs = tuple(DType(argument.type) for argument in main.signature.input_arg)
         self.outputs = tuple(DType(argument.type) for argument in main.signature.output_arg)
+        self.is_traced = is_traced
         self.results = tuple(results) or tuple((Spec(dtype, None), None) for dtype in self.outputs)
         nodes = (node for function in (main, *library) for node in function.node_def)
         kinds = dict.fromkeys((node.op, node.device) for node in nodes)
         self._has_partial_devices = any(_is_partial(device) for _, device in kinds)
-        placed = [(effects(op), _task_of(device)) for op, device in kinds if op not in self.library]
-        self.tasks = tuple(dict.fromkeys(task for _, device in kinds if (task := _task_of(device))))
+        placed = [(effects(op), task_of(device)) for op, device in kinds if op not in self.library]
+        self.tasks = tuple(dict.fromkeys(task for _, device in kinds if (task := task_of(device))))
         self.touches = tuple(task for effect, task in placed if effect.stateful)
         self.writes = tuple(task for effect, task in placed if effect.writes)
         self.blocks = any(effect.blocks for effect, _ in placed)
         self.fault: FunctionFailure | None = None
         self._unpacked: dict[object, FunctionGraph] = {}
         self._faulted: tuple[object, FunctionGraph | None] = (None, None)
+
+    def keeps_input_on(self, task: TaskName, caller: TaskName) -> bool:
+        """Whether an input need not be small enough to send. A trace has checked its own edges."""
+        if self.is_traced:
+            return task in (caller, *self.tasks)
+        return {caller, *self.tasks} == {task}
 
     def renamed(self, caller: TaskName | None = None) -> list[Proto]:
         """Every function under a name that no other has had, the main one last."""
@@ -103,10 +129,12 @@ class FunctionGraph:
             for node in main.node_def:
                 for position, edge in enumerate(node.input):
                     if len(parts.get(edge, ())) > 1:
-                        if (task := _task_of(node.device) or caller) not in parts[edge]:
+                        if (task := task_of(node.device) or caller) not in parts[edge]:
                             raise CallError(f"the node {node.name} is on {task}, where its packed input has no part")
                         node.input[position] = parts[edge][task]
-            self._unpacked[layout, caller] = FunctionGraph(main, list(self.library.values()), self.results)
+            self._unpacked[layout, caller] = FunctionGraph(
+                main, list(self.library.values()), self.results, self.is_traced
+            )
         return self._unpacked[layout, caller]
 
     def under_faults(
@@ -134,7 +162,7 @@ class FunctionGraph:
         return self
 
     def _reaches(self, node: Proto, fault: FunctionFailure, default: TaskName | None, seen: set[str]) -> bool:
-        task = _task_of(node.device) or default
+        task = task_of(node.device) or default
         if task == fault.task and node.op != "NoOp" and fault.node in (None, node.name):
             return True
         called = {node.op, *(reference.name for reference in _references(node))} & self.library.keys() - seen
@@ -161,14 +189,9 @@ class FunctionGraph:
 
     def _extract(self, main: Proto, node: Proto, device: str) -> Proto:
         """Turn `node` into a call, on `device`, of the function that is returned."""
-        signature = self.library[node.op].signature if node.op in self.library else op_def(node.op)
-        attrs = {attr.name: attr.default_value for attr in signature.attr} | dict(node.attr)
+        signature, attrs = _signature(node, self.library)
         inputs = [dtype for argument in signature.input_arg for dtype in argument_types(argument, attrs)]
-        outputs = {
-            f"{node.name}:{argument.name}:{index}": dtype
-            for argument in signature.output_arg
-            for index, dtype in enumerate(argument_types(argument, attrs))
-        }
+        outputs = output_types(node, self.library)
         callee = protos.new(
             "FunctionDef",
             signature={

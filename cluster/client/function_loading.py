@@ -9,6 +9,7 @@ from typing import Any
 from cluster import protos
 from cluster.client.arguments import Literal, Operand
 from cluster.client.function_graph import FunctionGraph
+from cluster.client.size_guard import guard_all
 from cluster.errors import ConfigError
 from cluster.native.dtypes import DType, to_array
 
@@ -27,7 +28,12 @@ def load_graph(source: Any) -> tuple[FunctionGraph, list[Operand]]:
                 source = file.read()
         except OSError as error:
             raise ConfigError(f"cannot read {os.fspath(source)}: {error.strerror}") from None
-    return FunctionGraph(_parse(source.encode() if isinstance(source, str) else source)), []
+    return _graph(_parse(source.encode() if isinstance(source, str) else source)), []
+
+
+def _graph(main: protos.Proto, *library: protos.Proto) -> FunctionGraph:
+    guard_all([main, *library])
+    return FunctionGraph(main, library)
 
 
 def _parse(content: bytes) -> protos.Proto:
@@ -56,4 +62,4 @@ def _from_concrete_function(function: Any) -> tuple[FunctionGraph, list[Operand]
         captured.append(Literal(*to_array(tensor.numpy(), dtype)))
     definitions = [function.function_def, *function.graph.as_graph_def().library.function]
     main, *library = (protos.parse("FunctionDef", definition.SerializeToString()) for definition in definitions)
-    return FunctionGraph(main, library), captured
+    return _graph(main, *library), captured

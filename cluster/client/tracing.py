@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from cluster import protos
 from cluster.client.arguments import Inputs, Literal, Operand, flatten, infer_outputs, place
 from cluster.client.function_graph import FunctionGraph
+from cluster.client.size_guard import guard
 from cluster.client.tensor import Tensor
 from cluster.client.transfer import check_size
 from cluster.errors import CallError
@@ -87,6 +88,7 @@ class Trace:
         self._client_name = client_name
         self._function = protos.new("FunctionDef", signature={"name": re.sub(r"\W|^(?=[\d_])", "f", name, flags=re.A)})
         self._names: set[str] = set()
+        self._calls_loaded = False
         self._last_stateful: str | None = None
 
     def parameter(self, like: Tensor) -> Symbol:
@@ -117,6 +119,7 @@ class Trace:
         _no_value()
 
     def refer_to(self, graph: FunctionGraph) -> str:
+        self._calls_loaded |= not graph.is_traced
         functions = graph.renamed()
         self.library.update({function.signature.name: function for function in functions})
         return str(functions[-1].signature.name)
@@ -145,7 +148,7 @@ class Trace:
             if type(value) not in _ATTRIBUTE_KINDS:
                 raise CallError(f"the function attribute {name!r} must be a boolean, a number or text")
             function.attr[name].MergeFromString(encode_attr(_ATTRIBUTE_KINDS[type(value)], value))
-        return FunctionGraph(function, list(self.library.values()), known)
+        return FunctionGraph(function, list(self.library.values()), known, is_traced=not self._calls_loaded)
 
     def _symbol(self, operand: Operand, consumer: Device | None) -> Symbol:
         if isinstance(operand, Literal):
@@ -154,9 +157,14 @@ class Trace:
             if id(operand) not in self.captured:
                 self.captured[id(operand)] = (operand, self.parameter(operand))
             operand = self.captured[id(operand)][1]
-        shape = operand.spec.shape
-        if consumer and operand.task != consumer.task and shape and None not in shape:
-            check_size(math.prod(filter(None, shape)) * operand.dtype.itemsize * (0 not in shape), operand.edge)
+        if operand.task == (consumer and consumer.task) or operand.element_type.is_opaque:
+            return operand
+        shape, dtype = operand.spec.shape, operand.element_type
+        if shape is None or None in shape:
+            edge = guard(self._function, operand.edge, dtype, operand.device)
+            return Symbol(self, edge, operand.spec, operand.placement)
+        if consumer and operand.task:
+            check_size(math.prod(size or 0 for size in shape) * dtype.numpy.itemsize, operand.edge)
         return operand
 
     def _add(

@@ -11,8 +11,8 @@ from cluster.errors import Code, StartError
 from cluster.installation import tensorflow_directory
 
 _LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
-# That release does not read the variable.
-_SET_LEVEL_IN_2_18 = "_ZN4absl12lts_2023080214SetMinLogLevelENS0_18LogSeverityAtLeastE"
+# TensorFlow 2.18 to 2.20 do not read the variable. In 2.18 part of the log is beyond even this.
+_SET_LOG_LEVEL = [f"_ZN4absl12lts_{date}14SetMinLogLevelENS0_18LogSeverityAtLeastE" for date in (20230802, 20250127)]
 _C_TYPES: dict[str, Any] = {
     "v": None,
     "p": ctypes.c_void_p,
@@ -135,8 +135,9 @@ def load() -> ctypes.CDLL:
     finally:
         if _LOG_LEVEL not in os.environ:
             os.unsetenv(_LOG_LEVEL)
-    if level.isdigit() and hasattr(library, _SET_LEVEL_IN_2_18):
-        library[_SET_LEVEL_IN_2_18](int(level))
+    for symbol in _SET_LOG_LEVEL if level.isdigit() else ():
+        if hasattr(library, symbol):
+            library[symbol](int(level))
     return library
 
 
