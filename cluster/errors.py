@@ -102,7 +102,7 @@ class ProgramError(ClusterError):
 
 
 # As the start of a path, it says that the path is complete, and outer blocks add nothing to it.
-FROM_ROOT = ""
+FROM_ROOT = -1
 
 
 @contextmanager

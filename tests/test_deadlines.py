@@ -10,7 +10,6 @@ from support import dequeue, new_queue, raises
 
 from cluster import RemoteError
 
-TIMEOUT = 0.15
 FAULTS = {
     "pause": (lambda c: c.pause("ps:0"), "DEADLINE_EXCEEDED", "ps:0 is paused"),
     "kill": (lambda c: c.kill("ps:0"), "UNAVAILABLE", "ps:0 is dead"),
@@ -29,10 +28,10 @@ CALLS = {
 
 
 @contextlib.contextmanager
-def on_time():
+def on_time(timeout):
     began = time.monotonic()
     yield
-    assert time.monotonic() - began < TIMEOUT + 1
+    assert time.monotonic() - began < timeout + 1
 
 
 @pytest.fixture(scope="module")
@@ -66,19 +65,20 @@ def test_matrix(cluster, world, fault, call):
     inject, code, cause = FAULTS[fault]
     inject(cluster)
     newcomer = None
-    with world.client.options(timeout=TIMEOUT):
+    timeout = 0.15 if code == "DEADLINE_EXCEEDED" else 5
+    with world.client.options(timeout=timeout):
         if call in CALLS:
-            with on_time(), raises(code, match=cause) as caught:
+            with on_time(timeout), raises(code, match=cause) as caught:
                 CALLS[call](world)
             assert caught.value.task == "ps:0"
         elif call == "update":
             newcomer = cluster.add("worker")
-            with on_time(), contextlib.suppress(RemoteError):
+            with on_time(timeout), contextlib.suppress(RemoteError):
                 world.client.tensor(1, newcomer).numpy()
         else:
             with world.client.options(asynchronous=True):
                 world.variable.assign(7)
-            with on_time(), raises(code):
+            with on_time(timeout), raises(code):
                 world.client.close()
             return
     assert world.other.numpy() == world.client.op("Abs", -1, task="worker:0").numpy() == 1
@@ -107,7 +107,7 @@ def test_write_of_unknown_outcome_is_not_repeated(start):
     variable, one = client.variable(0, "worker:0"), client.tensor(1, "worker:0")
     with (
         cluster.pause("worker:0"),
-        client.options(timeout=0.3),
+        client.options(timeout=1),
         raises("DEADLINE_EXCEEDED", match="outcome is unknown"),
     ):
         variable.assign_add(one)

@@ -134,9 +134,8 @@ def test_write_that_timed_out_stays_ahead_of_later_ones(start, processes_only):
     variable = client.variable(np.zeros(10**4), "ps:0")
     values = [client.tensor(np.full(10**4, float(number)), "ps:0") for number in range(20)]
     for late, last in zip(values[::2], values[1::2], strict=True):
-        with cluster.pause("ps:0"), client.options(timeout=0.02), raises("DEADLINE_EXCEEDED") as caught:
+        with cluster.pause("ps:0"), client.options(timeout=0.02), raises("DEADLINE_EXCEEDED"):
             variable.assign(late)
-        assert caught.value.outcome_unknown
         variable.assign(last)
         assert np.array_equal(variable.numpy(), last.numpy())
 

@@ -11,10 +11,13 @@ from support import eventually, raises
 
 from cluster.client.scheduler import Scheduler
 
+# So that a large product outlasts a short timeout on any machine.
+ONE_THREAD_EACH = {"worker": {"tasks": 2, "threads": 1}, "ps": {"tasks": 1, "threads": 1}}
+
 
 @pytest.fixture(scope="module")
 def running(tf_cluster_factory):
-    with tf_cluster_factory({"worker": 2, "ps": 1}, network="proxied") as cluster:
+    with tf_cluster_factory(ONE_THREAD_EACH, network="proxied") as cluster:
         yield cluster
 
 

@@ -3,6 +3,8 @@ import json
 import jsonschema
 import pytest
 import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support import CONFIGS, ROOT, cli, write
 
 from cluster import Cluster, ConfigError
@@ -10,6 +12,7 @@ from cluster.events import History, StepFinished
 from cluster.scenario.runner import run_scenario
 from cluster.scenario.scenario import STEP_KINDS, Scenario
 from cluster.scenario.schema import schema
+from cluster.topology.fields import fields_of
 
 HEAD = "cluster: {jobs: {worker: 2, ps: 1}}\nsteps:\n"
 EXAMPLES = [CONFIGS / f"{name}.yaml" for name in ("tour", "functions", "parallel", "clients", "membership", "faults")]
@@ -188,3 +191,80 @@ def test_bad_input_is_one_message_and_status_2(tmp_path, command):
 
 def test_pause_in_process_is_refused_before_start():
     assert "cannot be paused" in cli("run", "--in-process", CONFIGS / "faults.yaml", status=2).stderr
+
+
+WORDS = [
+    "x",
+    "v",
+    "f",
+    "par",
+    "ps:0",
+    "worker",
+    "client:0",
+    "AddN",
+    "Cast",
+    "Fill",
+    "Const",
+    "If",
+    "int8",
+    "string",
+    "resource",
+]
+WORDS += [
+    "-1",
+    "0",
+    "2",
+    "1.5",
+    "1e999",
+    "nan",
+    "true",
+    "99999999999999999999999",
+    "",
+    "\0",
+    "é",
+    "/",
+    "value",
+    "dtype",
+    "T",
+    "DstT",
+]
+PRELUDE = [
+    {"tensor": {"name": "x", "value": [1, 2], "task": "ps:0"}},
+    {"variable": {"name": "v", "value": 1.5, "task": "ps:0"}},
+    {"function": {"name": "f", "inputs": ["x"], "outputs": ["x"]}},
+    {"parallel": {"name": "par", "tasks": "worker", "inputs": [1, 2]}},
+]
+words = st.sampled_from(WORDS)
+anything = st.recursive(
+    words | st.none(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(words, inner, max_size=2),
+    max_leaves=5,
+)
+
+
+@pytest.mark.parametrize("verb", STEP_KINDS)
+def test_any_step_is_accepted_or_refused_with_its_place(verb, tmp_path):
+    fields = fields_of(STEP_KINDS[verb])
+    usual = {
+        "name": "x",
+        "source": "v",
+        "target": "ps:0",
+        "task": "ps:0",
+        "type": "AddN",
+        "function": "f",
+        "tasks": "worker",
+    }
+    values = {key: st.just(usual[key]) | anything if key in usual else anything for key in fields}
+    required = {key: values.pop(key) for key, field in fields.items() if field.required}
+
+    @settings(max_examples=25)
+    @given(st.fixed_dictionaries(required, optional=values) | anything)
+    def check(content):
+        path.write_text(json.dumps({"cluster": {"jobs": {"worker": 2, "ps": 1}}, "steps": [*PRELUDE, {verb: content}]}))
+        try:
+            Scenario.load(str(path))
+        except ConfigError as error:
+            assert str(error).startswith(f"{path}:1: steps[4]")
+
+    path = tmp_path / "s.json"
+    check()

@@ -26,8 +26,8 @@ def load_graph(source: Any) -> tuple[FunctionGraph, list[Operand]]:
         try:
             with open(source, "rb") as file:
                 source = file.read()
-        except OSError as error:
-            raise ConfigError(f"cannot read {os.fspath(source)}: {error.strerror}") from None
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"cannot read the function: {error}") from None
     return _graph(_parse(source.encode() if isinstance(source, str) else source)), []
 
 

@@ -21,7 +21,7 @@ from typing import Any
 from cluster.control.supervisor import Launch
 from cluster.errors import ConfigError, unknown, within
 from cluster.hosts.host import Preload, Program
-from cluster.topology.config import ClusterConfig
+from cluster.topology.config import ClusterConfig, check_environment
 from cluster.topology.fields import Duration, convert
 
 # A script that sets one of these before its own import would find TensorFlow loaded already, and be ignored.
@@ -84,7 +84,7 @@ class LaunchPlan:
                 argv = (os.fspath(program), *map(str, args))
                 work, preload = _locate(argv, module, fork, is_local=not (config.hosts or config.slurm))
         return cls(
-            Launch(work, preload, convert(env or {}, dict[str, str])),  # type: ignore[arg-type]
+            Launch(work, preload, check_environment(convert(env or {}, dict[str, str]))),  # type: ignore[arg-type]
             served,
             int(max_restarts),
             convert(restart, Restart),
@@ -115,6 +115,8 @@ def _pickle(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[s
 
 
 def _locate(argv: tuple[str, ...], module: bool, fork: bool, is_local: bool) -> tuple[Program, Preload]:
+    if any("\0" in word for word in argv):
+        raise ConfigError("a program's name and arguments cannot hold a NUL character")
     if module:
         return Program("module", argv, import_path=(os.getcwd(),)), "tensorflow" if fork else "nothing"
     if not fork and not argv[0].endswith(".py"):

@@ -121,9 +121,7 @@ class Job(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         job: Job = fill(value, cls)
         if job.threads is not None and not 1 <= job.threads <= MAX_THREADS:
             raise ConfigError(f"threads lies between 1 and {MAX_THREADS}; got {job.threads}", "threads")
-        for name, text in job.env.items():
-            if not name or "=" in name or "\0" in name + text:
-                raise ConfigError(f"{name!r} cannot be set in an environment", "env", name)
+        check_environment(job.env)
         return job
 
     def to_plain(self) -> Any:
@@ -280,6 +278,13 @@ class ClusterConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 def _without_defaults(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value}
+
+
+def check_environment(env: dict[str, str]) -> dict[str, str]:
+    for name, text in env.items():
+        if not name or "=" in name or "\0" in name + text:
+            raise ConfigError(f"{name!r} cannot be set in an environment", "env", name)
+    return env
 
 
 def check_job_name(name: str) -> None:
