@@ -30,6 +30,14 @@ def test_nothing_is_left_when_the_owner_ends(number, status, tmp_path, monkeypat
     assert json.loads(cli("ls", "--json").stdout) == []
 
 
+def test_nothing_is_left_of_a_killed_in_process_owner(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    with up("-j", "worker=1", "--in-process") as (owner, described):
+        assert described["tasks"][0]["pid"] == owner.pid
+    assert port_of(described["tasks"][0]["address"]) not in listening_ports()
+    assert list(tmp_path.iterdir()) == []
+
+
 @pytest.mark.parametrize("in_process", [False, True])
 def test_python_leaves_nothing_and_never_imports_tensorflow(in_process):
     source = """

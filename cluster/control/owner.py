@@ -25,19 +25,26 @@ from cluster.topology.state import ClusterState, Task
 _GENTLE_SIGNAL_SECONDS = 2.0
 
 
+def _made_folder(path: str | None) -> str | None:
+    if path is None:
+        return None
+    try:
+        os.makedirs(path, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(f"cannot make the log folder {path}: {error.strerror}") from None
+    return os.path.abspath(path)
+
+
 class Owner:
     def __init__(self, config: ClusterConfig, history: History, log_dir: str | None) -> None:
         self.board = Board()
         self.lock = threading.RLock()
         self._config = config
         self._history = history
-        self._is_scratch = log_dir is None
-        self.log_dir = os.path.abspath(log_dir or tempfile.mkdtemp(prefix="tfcluster-logs-"))
-        try:
-            os.makedirs(self.log_dir, exist_ok=True)
-        except OSError as error:
-            raise ConfigError(f"cannot make the log folder {log_dir}: {error.strerror}") from None
-        self.supervisor = Supervisor(config, self.board, history, self.log_dir, self._is_scratch)
+        # In-process servers write no log of their own, and have no fork server to remove a folder after a crash.
+        self._is_scratch = log_dir is None and not config.in_process
+        self._log_dir = tempfile.mkdtemp(prefix="tfcluster-logs-") if self._is_scratch else _made_folder(log_dir)
+        self.supervisor = Supervisor(config, self.board, history, self._log_dir, self._is_scratch)
         self.faults = FaultBook(self.supervisor, self.board, history, config.in_process)
         self._next_index = {name: max(job.tasks) + 1 for name, job in config.jobs.items()}
         self._client_addresses: dict[int, str] = {}
@@ -63,8 +70,8 @@ class Owner:
             try:
                 self.supervisor.close()
             finally:
-                if self._is_scratch:
-                    shutil.rmtree(self.log_dir, ignore_errors=True)
+                if self._is_scratch and self._log_dir:
+                    shutil.rmtree(self._log_dir, ignore_errors=True)
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[None]:
@@ -83,8 +90,8 @@ class Owner:
     def config(self) -> ClusterConfig:
         return self._config
 
-    def events(self, since: float = 0) -> list[Event]:
-        return [event for event in self._history.events if event.time >= since]
+    def events(self) -> list[Event]:
+        return list(self._history.events)
 
     def _slot(self, task: TaskName) -> Slot:
         return self.supervisor.slots[known_task(task, self.supervisor.slots)]

@@ -66,7 +66,9 @@ class Slot:
 
 
 class Supervisor:
-    def __init__(self, config: ClusterConfig, board: Board, history: History, log_folder: str, scratch: bool) -> None:
+    def __init__(
+        self, config: ClusterConfig, board: Board, history: History, log_folder: str | None, scratch: bool
+    ) -> None:
         self.slots: dict[TaskName, Slot] = {}
         self.sites = Sites(config, self._on_notice, log_folder if scratch else None)
         self.fabric = Fabric(config, self.sites)
@@ -146,8 +148,9 @@ class Supervisor:
 
     def _new_life(self, slot: Slot) -> Life:
         slot.attempts += 1
-        stem = os.path.join(self._log_folder, f"{slot.name.job}-{slot.name.number}.{slot.attempts}")
-        own_logs = (stem + logs.STDOUT_SUFFIX, stem + ".log") if slot.launch else (stem + ".log",)
+        stem = f"{self._log_folder}/{slot.name.job}-{slot.name.number}.{slot.attempts}"
+        suffixes = (logs.STDOUT_SUFFIX, ".log") if slot.launch else (".log",)
+        own_logs = tuple(stem + suffix for suffix in suffixes) if self._log_folder else ()
         for path in own_logs:
             open(path, "wb").close()
         task = Task(slot.name, slot.address, secrets.randbits(63), host=slot.site.name, is_program=bool(slot.launch))
@@ -182,6 +185,7 @@ class Supervisor:
         if not slot.launch or any(name.job == "ps" for name in addresses):
             # By default TensorFlow waits for a dead peer for ever.
             env["GRPC_FAIL_FAST"] = "use_caller"
+        log_files = life.own_logs or (os.devnull,)
         return TaskSpec(
             name=slot.name,
             life=life.task.life,
@@ -194,8 +198,8 @@ class Supervisor:
             task_env=env,
             gpus=slot.gpus,
             directory=os.getcwd(),
-            stdout=life.own_logs[0],
-            stderr=life.own_logs[-1],
+            stdout=log_files[0],
+            stderr=log_files[-1],
         )
 
     def _server_def(self, slot: Slot, addresses: definitions.Addresses) -> bytes:
