@@ -39,35 +39,27 @@ def bind_call(op_type: str, given: Sequence[Any], attrs: Mapping[str, Any] | Non
         for parameter, group in zip(parameters, ops.group_inputs(op_type, given), strict=True)
     ]
     encoded = ops.encode_attrs(op_type, attrs) if attrs else ()
-    # A literal takes the type that an attribute, or a tensor of the same type parameter, has settled.
-    settled: dict[str, DType] = {}
+    members: dict[str, list[Any]] = {}
     for parameter, group in zip(parameters, groups, strict=True):
-        if attrs and parameter.type_attr in attrs:
-            settled[parameter.type_attr] = DType.parse(attrs[parameter.type_attr])
-        for item in group:
-            if isinstance(item, Tensor) and parameter.type_attr:
-                settled.setdefault(parameter.type_attr, item.element_type)
+        if parameter.type_attr and group:
+            members.setdefault(parameter.type_attr, []).extend(group)
+    settled = {name: _settle_type(op_type, name, items, attrs or {}) for name, items in members.items()}
     inputs: list[Any] = []
     for parameter, group in zip(parameters, groups, strict=True):
-        for position, item in enumerate(group):
-            if not isinstance(item, Tensor):
-                if parameter.type_attr and parameter.type_attr not in settled:
-                    alike = [
-                        x
-                        for other, xs in zip(parameters, groups, strict=True)
-                        if other.type_attr == parameter.type_attr
-                        for x in xs
-                    ]
-                    settled[parameter.type_attr] = _type_of_literals(
-                        alike, ops.allowed_types(op_type, parameter.type_attr)
-                    )
-                group[position] = Literal(*to_array(item, parameter.dtype or settled.get(parameter.type_attr)))
-        inputs.append(group if parameter.is_list else group[0])
+        dtype = parameter.dtype or settled.get(parameter.type_attr)
+        operands = [item if isinstance(item, Tensor) else Literal(*to_array(item, dtype)) for item in group]
+        inputs.append(operands if parameter.is_list else operands[0])
     return ops.bind(op_type, _each(inputs, "element_type"), encoded), inputs
 
 
-def _type_of_literals(values: Sequence[Any], allowed: Sequence[DType]) -> DType:
-    """An array's own type, else the widest among Python numbers, else one that the op takes."""
+def _settle_type(op_type: str, type_attr: str, values: Sequence[Any], attrs: Mapping[str, Any]) -> DType:
+    """The attribute's type, a tensor's, an array's, the widest among Python numbers, or one that the op takes."""
+    if type_attr in attrs:
+        return DType.parse(attrs[type_attr])
+    for value in values:
+        if isinstance(value, Tensor):
+            return value.element_type
+    allowed = ops.allowed_types(op_type, type_attr)
     typed = [value for value in values if hasattr(value, "dtype")]
     found = [to_array(value)[1] for value in typed[:1] or values]
     widest = max(found, key=lambda dtype: _WIDENING.index(dtype) if dtype in _WIDENING else -1)

@@ -59,11 +59,8 @@ def given_up(call: Call, state: ClusterState, client: TaskName, code: Code, how:
     remote = [task for task in involved if task != client]
     faults = [fault for fault in state.faults.values() if set(remote) & set(fault.tasks)]
     suspects = [task for fault in faults for task in fault.tasks if task in remote]
-    task = (
-        trouble[0]
-        if trouble
-        else next(name for name in (*suspects, call.focus, *remote, client) if name != client or not remote)
-    )
+    candidates = (name for name in (*suspects, call.focus, *remote) if name != client)
+    task = trouble[0] if trouble else next(candidates, client)
     message = f"{call.what} on {call.tasks[0]} {how}" + (f", because {trouble[1]}." if trouble else ".")
     if faults and not trouble:
         message += f" In force: {'; '.join(map(str, faults))}."

@@ -25,6 +25,7 @@ def task_of(device: str) -> TaskName | None:
     return next(iter(tasks_mentioned(device)), None)
 
 
+@functools.lru_cache(maxsize=4096)
 def _is_partial(device: str) -> bool:
     return bool(device) and not re.search("job:|replica:|task:", device)
 
@@ -77,7 +78,6 @@ class FunctionGraph:
         self.results = tuple(results) or tuple((Spec(dtype, None), None) for dtype in self.outputs)
         nodes = (node for function in (main, *library) for node in function.node_def)
         kinds = dict.fromkeys((node.op, node.device) for node in nodes)
-        self._has_partial_devices = any(_is_partial(device) for _, device in kinds)
         placed = [(effects(op), task_of(device)) for op, device in kinds if op not in self.library]
         self.tasks = tuple(dict.fromkeys(task for _, device in kinds if (task := task_of(device))))
         self.touches = tuple(task for effect, task in placed if effect.stateful)
@@ -105,7 +105,7 @@ class FunctionGraph:
                 for reference in _references(node):
                     if reference.name in self.library:
                         reference.name += suffix
-        for node in functions[-1].node_def if caller and self._has_partial_devices else ():
+        for node in functions[-1].node_def:
             # TensorFlow would match "/cpu:0" against every task, and refuse an output that is placed so.
             if caller and _is_partial(node.device):
                 node.device = caller.path + "/" + node.device.lstrip("/")

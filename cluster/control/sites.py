@@ -27,7 +27,7 @@ class Site:
     name: str | None = None
     address: str = LOOPBACK
     gpus_in_use: set[str] = field(default_factory=set)
-    # The site whose proxy serves this one: itself, unless an earlier site has the same loopback interface.
+    # An earlier site with the same loopback interface, whose proxy serves this one too.
     neighbour: Site | None = None
 
     @property

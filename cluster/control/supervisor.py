@@ -35,6 +35,11 @@ class Launch:
     env: Mapping[str, str]
 
 
+def _loading(job: Job, launch: Launch | None) -> tuple[Preload, Mapping[str, str]]:
+    """What a task's fork server loads, and under which variables."""
+    return (launch.preload, {**job.env, **launch.env}) if launch else ("library", job.env)
+
+
 @dataclass(eq=False)
 class Life:
     """A task as users see it, with what only the owner needs to know."""
@@ -83,8 +88,7 @@ class Supervisor:
         self.sites.connect()
         for site in self.sites.remote or [self.sites.home]:
             for name, job in self._config.jobs.items():
-                launch = launches.get(name)
-                site.host.prepare(*((launch.preload, {**job.env, **launch.env}) if launch else ("library", job.env)))
+                site.host.prepare(*_loading(job, launches.get(name)))
         self.fabric.open()
         self._board.publish(is_direct=not self.fabric.is_proxied, is_exposed=self.fabric.is_exposed)
 
@@ -185,6 +189,7 @@ class Supervisor:
         if not slot.launch or any(name.job == "ps" for name in addresses):
             # By default TensorFlow waits for a dead peer for ever.
             env["GRPC_FAIL_FAST"] = "use_caller"
+        preload, job_env = _loading(slot.job, slot.launch)
         log_files = life.own_logs or (os.devnull,)
         return TaskSpec(
             name=slot.name,
@@ -193,8 +198,8 @@ class Supervisor:
             work=slot.launch.program
             if slot.launch
             else Server(self._server_def(slot, own), f"{slot.name} at {slot.address}"),
-            preload=slot.launch.preload if slot.launch else "library",
-            job_env={**slot.job.env, **slot.launch.env} if slot.launch else slot.job.env,
+            preload=preload,
+            job_env=job_env,
             task_env=env,
             gpus=slot.gpus,
             directory=os.getcwd(),

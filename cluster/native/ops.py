@@ -244,6 +244,5 @@ def allowed_types(op_type: str, type_attr: str) -> tuple[DType, ...]:
     """With the default first. Empty if any type will do."""
     attr = next(attr for attr in op_def(op_type).attr if attr.name == type_attr)
     allowed = [number for number in attr.allowed_values.list.type if number in set(DType)]
-    return tuple(
-        map(DType, sorted(allowed, key=lambda number: number not in (attr.default_value.type or DType.float32,)))
-    )
+    preferred = attr.default_value.type or DType.float32
+    return tuple(map(DType, sorted(allowed, key=lambda number: number != preferred)))
