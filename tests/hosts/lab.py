@@ -90,12 +90,13 @@ class Lab(contextlib.ExitStack):
         self._daemons.add(process.pid)
         return process
 
-    def strays(self, host):
-        """The processes on a host that the lab did not start itself."""
+    def strays(self, host, ignoring=None):
+        """The processes on a host that the lab did not start itself, less those with the name `ignoring`."""
         network, found = os.readlink(f"/proc/{self._holders[host]}/ns/net"), []
         for process in psutil.process_iter():
             with contextlib.suppress(OSError, psutil.Error):
-                if os.readlink(f"/proc/{process.pid}/ns/net") == network and process.pid not in self._daemons:
+                is_here = os.readlink(f"/proc/{process.pid}/ns/net") == network
+                if is_here and process.pid not in self._daemons and process.name() != ignoring:
                     found.append(process)
         return found
 

@@ -106,7 +106,7 @@ def test_cut_link_gives_an_error_on_time_and_then_a_lost_host(lab, network):
             assert cluster.replace("worker:1").host == "alpha"
             with client.options(timeout=30):
                 assert near.read().to("worker:1").numpy() == 1
-            assert eventually(lambda: not [p for p in lab.strays("beta") if p.name() != "sshd"], 30)
+            assert eventually(lambda: not lab.strays("beta", ignoring="sshd"), 30)
 
 
 def test_nothing_is_left_after_sigkill_of_the_owner(lab):
