@@ -16,12 +16,12 @@ from typing import Any
 
 from cluster import protos
 from cluster.errors import Code
+from cluster.native.abi import WORD, address_of, call, never_freed, word_at
 from cluster.native.library import NativeError, api, load, take_buffer
 from cluster.topology.faults import FunctionFailure, GraphPassFailure, KernelFailure
 from cluster.topology.names import TaskName, tasks_mentioned
 
 FAILING_KERNEL_OP = "Timestamp"
-_POINTER = ctypes.c_void_p
 _GRAPH_OFFSET, _DEVICE_OFFSET = 72, 96
 _PRE_PLACEMENT = 0
 # The registry has no lock. A phase of its own adds a map node, where a shared one could move a vector being read.
@@ -42,33 +42,14 @@ _armed: dict[int, GraphPassFailure] = {}
 _lives: dict[int, set[int]] = {}
 
 
-def _call(symbol: str, *arguments: Any) -> int:
-    function = load()[_SYMBOLS[symbol]]
-    function.restype, function.argtypes = _POINTER, [_POINTER] * len(arguments)
-    return int(function(*arguments) or 0)
-
-
-def _word(address: int) -> int:
-    return _POINTER.from_address(address).value or 0
-
-
-def _never_freed(words: list[Any]) -> ctypes.Array[ctypes.c_void_p]:
-    """Memory that outlives the interpreter, since TensorFlow's threads do."""
-    calloc = ctypes.CDLL(None).calloc
-    calloc.restype = _POINTER
-    array = (_POINTER * len(words)).from_address(calloc(len(words), 8))
-    array[:] = words
-    return array
-
-
-def _address(function: Any) -> int:
-    return ctypes.cast(function, _POINTER).value or 0
+def _call(name: str, *arguments: Any) -> int:
+    return call(_SYMBOLS[name], *arguments)
 
 
 @functools.cache
 def _ok_word() -> int:
     """How an absl::Status says OK, which differs between versions."""
-    return _word(api.TF_NewStatus())
+    return word_at(api.TF_NewStatus())
 
 
 def _log_and_make_status(fault: FunctionFailure) -> int:
@@ -80,16 +61,16 @@ def _log_and_make_status(fault: FunctionFailure) -> int:
 
 
 def _read_graph(options: int) -> protos.Proto:
-    graph_def, status, buffer = ctypes.create_string_buffer(1024), _POINTER(), api.TF_NewBuffer()
-    _call("to_graph_def", graph_def, _word(_word(options + _GRAPH_OFFSET)))
+    graph_def, status, buffer = ctypes.create_string_buffer(1024), WORD(), api.TF_NewBuffer()
+    _call("to_graph_def", graph_def, word_at(word_at(options + _GRAPH_OFFSET)))
     _call("to_buffer", ctypes.byref(status), graph_def, buffer)
     _call("destroy_graph_def", graph_def)
     return protos.parse("GraphDef", take_buffer(buffer))
 
 
 def _fault_for(options: int) -> GraphPassFailure | None:
-    device = _word(options + _DEVICE_OFFSET)
-    here = tasks_mentioned(ctypes.string_at(_word(_call("device_name", device))).decode()) if device else []
+    device = word_at(options + _DEVICE_OFFSET)
+    here = tasks_mentioned(ctypes.string_at(word_at(_call("device_name", device))).decode()) if device else []
     for fault in list(_armed.values()):
         if fault.task in here:
             graph = _read_graph(options)
@@ -101,28 +82,28 @@ def _fault_for(options: int) -> GraphPassFailure | None:
 
 
 def _run_pass(result: int, _this: int, options: int) -> int:
-    _POINTER.from_address(result).value = _ok_word()
+    WORD.from_address(result).value = _ok_word()
     if fault := _fault_for(options):
         # An absl::Status is one word, which moves out of the TF_Status here.
         status = _log_and_make_status(fault)
-        _POINTER.from_address(result).value = _word(status)
-        _POINTER.from_address(status).value = _ok_word()
+        WORD.from_address(result).value = word_at(status)
+        WORD.from_address(status).value = _ok_word()
         api.TF_DeleteStatus(status)
     return result
 
 
-_RUN_PASS = ctypes.CFUNCTYPE(_POINTER, _POINTER, _POINTER, _POINTER)(_run_pass)
+_RUN_PASS = ctypes.CFUNCTYPE(WORD, WORD, WORD, WORD)(_run_pass)
 
 
 @functools.cache
 def _register_pass() -> tuple[ctypes.Array[ctypes.c_void_p], int]:
     """The vtable, whose last entry is `Run`, and a native `Run` that does nothing."""
-    idle = _address(load()[_SYMBOLS["return_ok"]])
-    vtable = _never_freed([0, 0, idle, idle, idle])
+    idle = address_of(load()[_SYMBOLS["return_ok"]])
+    vtable = never_freed([0, 0, idle, idle, idle])
     # The vtable pointer, then an empty libstdc++ string, whose data lies inside itself.
-    instance = _never_freed([ctypes.addressof(vtable) + 16, 0, 0, 0, 0])
+    instance = never_freed([ctypes.addressof(vtable) + 16, 0, 0, 0, 0])
     instance[1] = ctypes.addressof(instance) + 24
-    unique_pointer = _POINTER(ctypes.addressof(instance))
+    unique_pointer = WORD(ctypes.addressof(instance))
     _call("register", _call("registry"), _PRE_PLACEMENT, _PHASE, ctypes.byref(unique_pointer))
     return vtable, idle
 
@@ -144,7 +125,7 @@ def register_failing_kernel(fault_id: int, fault: KernelFailure) -> None:
 
     with _lock:
         if fault_id not in _kernel_constructors:
-            constructor = _kernel_constructors[fault_id] = ctypes.CFUNCTYPE(_POINTER, _POINTER)(construct)
+            constructor = _kernel_constructors[fault_id] = ctypes.CFUNCTYPE(WORD, WORD)(construct)
             builder = api.TF_NewKernelBuilder(FAILING_KERNEL_OP.encode(), b"CPU", constructor, None, None)
             api.TF_KernelBuilder_Label(builder, kernel_label(fault_id).encode())
             api.TF_RegisterKernelBuilder(kernel_label(fault_id).encode(), builder)
@@ -166,7 +147,7 @@ def arm(life: int, faults: Mapping[int, FunctionFailure]) -> None:
         if passes or earlier:
             vtable, idle = _register_pass()
             # While nothing is armed, no Python runs on TensorFlow's threads.
-            vtable[4] = _address(_RUN_PASS) if _armed else idle
+            vtable[4] = address_of(_RUN_PASS) if _armed else idle
 
 
 def self_test() -> None:

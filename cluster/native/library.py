@@ -159,7 +159,8 @@ class _PerThread(threading.local):
 _thread = _PerThread()
 
 
-def _checked(function: Callable[..., Any]) -> Callable[..., Any]:
+def checked(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Supplies the last argument, a TF_Status, and raises unless it is left OK."""
     get_code = api.TF_GetCode
 
     def call(*arguments: object) -> Any:
@@ -183,7 +184,7 @@ class _Api:
         function = load()[name]
         function.restype = _C_TYPES[result]
         function.argtypes = [_C_TYPES[letter] for letter in arguments.replace("!", "p")]
-        bound = _checked(function) if arguments.endswith("!") else function
+        bound = checked(function) if arguments.endswith("!") else function
         setattr(self, name, bound)
         return bound
 

@@ -1,0 +1,55 @@
+"""Calls into TensorFlow's C++ by mangled name, for what its C API has no way to do."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import platform
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from cluster.native.library import api, checked, load
+
+WORD = ctypes.c_void_p
+_CHECKED_VERSIONS = ("2.18.", "2.19.", "2.20.", "2.21.", "2.22.")
+
+
+def offers(symbols: Iterable[str]) -> bool:
+    """Whether this build has them, and is one whose layouts and calling convention were checked."""
+    return (
+        platform.machine() == "x86_64"
+        and api.TF_Version().decode().startswith(_CHECKED_VERSIONS)
+        and all(hasattr(load(), symbol) for symbol in symbols)
+    )
+
+
+@functools.cache
+def _function(symbol: str, argument_count: int) -> Any:
+    return ctypes.CFUNCTYPE(WORD, *[WORD] * argument_count)((symbol, load()))
+
+
+def call(symbol: str, *arguments: Any) -> int:
+    """Every argument is a pointer or an integer. A result that is an object is written to the first."""
+    return int(_function(symbol, len(arguments))(*arguments) or 0)
+
+
+def call_checked(symbol: str, *arguments: Any) -> None:
+    """For a function that returns an absl::Status. A TF_Status is one and nothing more, so it takes the result."""
+    checked(lambda status: call(symbol, status, *arguments))()
+
+
+def word_at(address: int) -> int:
+    return WORD.from_address(address).value or 0
+
+
+def address_of(function: Any) -> int:
+    return ctypes.cast(function, WORD).value or 0
+
+
+def never_freed(words: Sequence[int]) -> ctypes.Array[ctypes.c_void_p]:
+    """Memory that outlives the interpreter, since TensorFlow's threads do."""
+    calloc = ctypes.CDLL(None).calloc
+    calloc.restype = WORD
+    array = (WORD * len(words)).from_address(calloc(len(words), 8))
+    array[:] = list(words)
+    return array
