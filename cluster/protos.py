@@ -28,6 +28,18 @@ _FILES = {
     "OpDef": "framework/op_def",
     "OpList": "framework/op_def",
     "ServerDef": "protobuf/tensorflow_server",
+    "TensorProto": "framework/tensor",
+}
+# What is used of eager_service.proto, which has no module. Attribute values are at hand as bytes.
+_EAGER_MESSAGES = {
+    "Handle": ["int64 op_id 1", "int32 output_num 2", "string op_device 4"],
+    "Attr": ["bytes key 1", "bytes value 2"],
+    "Input": ["Handle remote_handle 1", "TensorProto tensor 2"],
+    "Operation": ["int64 id 1", "string name 2", "Attr[] attrs 5", "string device 6", "Input[] op_inputs 10"],
+    "QueueItem": ["Handle handle_to_decref 1", "Operation operation 2"],
+    "EnqueueRequest": ["fixed64 context_id 1", "QueueItem[] queue 3"],
+    "QueueResponse": ["TensorShapeProto[] shape 1", "TensorProto[] tensor 2"],
+    "EnqueueResponse": ["QueueResponse[] queue_response 1"],
 }
 _DESCRIPTOR_LITERAL = re.compile(r"AddSerializedFile\((b'.*')\)")
 _pool = descriptor_pool.DescriptorPool()
@@ -50,9 +62,24 @@ def _add_file(name: str) -> None:
 
 
 @functools.cache
+def _add_eager_messages() -> None:
+    needed = [f"tensorflow/core/framework/{name}.proto" for name in ("tensor", "tensor_shape")]
+    _add_file(needed[0])
+    file: Proto = descriptor_pb2.FileDescriptorProto(name="eager", package="tensorflow.eager", dependency=needed)
+    for message, fields in _EAGER_MESSAGES.items():
+        add_field = file.message_type.add(name=message).field.add
+        for kind, name, number in map(str.split, fields):
+            typed = {"type": f"TYPE_{kind.upper()}"} if kind.islower() else {"type_name": kind.removesuffix("[]")}
+            add_field(
+                name=name, number=int(number), label=f"LABEL_{'REPEATED' if '[' in kind else 'OPTIONAL'}", **typed
+            )
+    _pool.AddSerializedFile(file.SerializeToString())
+
+
+@functools.cache
 def message_class(name: str) -> Any:
     with _pool_lock:
-        _add_file(f"tensorflow/core/{_FILES[name]}.proto")
+        _add_eager_messages() if name.startswith("eager.") else _add_file(f"tensorflow/core/{_FILES[name]}.proto")
         return message_factory.GetMessageClass(_pool.FindMessageTypeByName(f"tensorflow.{name}"))
 
 

@@ -58,3 +58,12 @@ def test_ordinary_tensorflow_runs_on_one_cluster_after_another(tmp_path):
     """
     script = write(tmp_path / "attach.py", source)
     assert run([sys.executable, script, tmp_path / "model"]).stdout == "done\n"
+
+
+def test_a_graph_mode_session_runs_on_a_task(start):
+    source = """
+        import sys, tensorflow as tf
+        with tf.Graph().as_default(), tf.device("/job:worker/task:1"), tf.compat.v1.Session(sys.argv[1]) as session:
+            print(session.run(tf.random.uniform([], 7, 8, "int32")))
+    """
+    assert python(source, "grpc://" + start({"worker": 2}).addresses["worker"][0]).stdout == "7\n"

@@ -10,6 +10,7 @@ import pytest
 from support import CLI, background, cli, eventually, is_gone, listening_ports, port_of, python, up, write
 
 from cluster import Cluster, ClusterError, StartError
+from cluster.native import addresses
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
@@ -161,3 +162,18 @@ def test_two_hundred_cycles_accumulate_nothing():
     assert descriptors <= 0
     assert threads <= 6 * 200
     assert memory <= 2e6 * 200
+
+
+def test_a_worker_is_small_and_still_takes_more_transfers_at_once_than_it_awaits(start):
+    cluster = start({"worker": 2, "ps": 1})
+    client = cluster.connect()
+    if addresses.are_available():
+        assert psutil.Process(cluster.tasks["ps:0"].pid).memory_full_info().uss < 36e6
+
+    @client.function
+    def spread(numbers):
+        parts = client.op("Unpack", numbers, attrs={"num": 2500}, task="ps:0")
+        return [client.op("Pack", parts, task=task) for task in ("worker:0", "worker:1")]
+
+    for gathered in spread(client.tensor(list(range(2500)), "ps:0")):
+        assert gathered.numpy().tolist() == list(range(2500))

@@ -23,7 +23,8 @@ with cluster.keep_warm(), cluster.Cluster({"worker": 2}, **json.loads(sys.argv[1
             return median_of(times, lambda _: client.tensor(array, "worker:0"))
         move = (lambda tensor: tensor.numpy()) if kind == "download" else (lambda tensor: tensor.to("worker:1"))
         source = client.tensor(array, "worker:0")
-        return median_of(times, move, lambda: client.op("Identity", source))
+        # Not an op's result, whose value may have come with the op's answer. No copy of this one is ever kept.
+        return median_of(times, move, lambda: source)
 
     def restart(_):
         running.kill("worker:1")

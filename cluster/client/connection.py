@@ -13,8 +13,10 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from cluster import protos
+from cluster.client.link import Link
 from cluster.client.view import ClusterView
 from cluster.errors import Code, RemoteError
+from cluster.native import addresses
 from cluster.native.context import Context
 from cluster.native.library import NativeError
 from cluster.native.settings import configure_this_process
@@ -57,6 +59,8 @@ class Connection:
         self._scope: Collection[TaskName] | None = None
         self._is_current = False
         self._lock = threading.Lock()
+        self._links: dict[int, Link] = {}
+        self._links_lock = threading.Lock()
 
     def open(self, view: ClusterView, scope: Collection[TaskName] | None) -> None:
         """`scope` narrows the tasks that the context is told about."""
@@ -86,6 +90,22 @@ class Connection:
 
     def has_joined(self, state: ClusterState, task: TaskName) -> bool:
         return task in self.joined and self.joined[task].life == state.tasks[task].life
+
+    def link(self, state: ClusterState, task: TaskName) -> Link | None:
+        """The short way to a task. There is none under a fault, so that each transfer is an RPC which it can hit."""
+        if not state.is_calm_for(task) or not addresses.are_available():
+            return None
+        with self._links_lock:
+            if not self.has_joined(state, task):
+                return None
+            member = self.joined[task]
+            if member.life not in self._links:
+                self._links[member.life] = Link(self.context, task, member.life, member.address, state.is_direct)
+            return None if self._links[member.life].is_spent else self._links[member.life]
+
+    def forget_previews(self, task: TaskName) -> None:
+        if (member := self.joined.get(task)) and (link := self._links.get(member.life)):
+            link.previews.clear()
 
     def blocker(self, state: ClusterState) -> str | None:
         """Why the context cannot be updated now. An update that misses a live task would wipe that task."""
@@ -140,8 +160,8 @@ class Connection:
         for task in self._newcomers(state):
             advertised = state.tasks[task].address
             members[task] = _Member(state.tasks[task].life, advertised, _fresh_spelling(advertised, state))
-        addresses = {task: member.address for task, member in members.items()} | {self.settings.name: self._address}
-        server_def = definitions.server_def(addresses, self.settings.name, self._config)
+        dialled = {task: member.address for task, member in members.items()} | {self.settings.name: self._address}
+        server_def = definitions.server_def(dialled, self.settings.name, self._config)
         server_def.port = self._keeper.port
         self._is_current = False
         if self.context.id:
@@ -151,7 +171,11 @@ class Connection:
             self.context.set_server_def(server_def.SerializeToString())
             view.route_client(self.settings.name, self._keeper.port, self.context.id)
         self.incarnations = self.context.devices()
-        self.joined, self.server_def, self._is_current = members, server_def, True
+        with self._links_lock:
+            self.joined, self.server_def, self._is_current = members, server_def, True
+            ended = [self._links.pop(life) for life in self._links.keys() - {m.life for m in members.values()}]
+        for link in ended:
+            link.close()
 
 
 def _fresh_spelling(address: str, state: ClusterState) -> str:

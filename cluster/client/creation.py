@@ -8,7 +8,7 @@ from cluster.client.arguments import Operand
 from cluster.client.eager import Eager
 from cluster.client.scheduler import Call
 from cluster.client.tensor import Tensor
-from cluster.client.transfer import Value, move
+from cluster.client.transfer import Value
 from cluster.errors import CallError, Code, RemoteError
 from cluster.native.dtypes import DType
 from cluster.native.ops import bind, encode_attrs
@@ -29,18 +29,17 @@ def create_variable(
     def work(call: Call) -> tuple[Value, tuple[int, ...]]:
         def run(op_type: str, *inputs: Value, **attrs: Any) -> list[Value]:
             op = bind(op_type, tuple(value.dtype for value in inputs), encode_attrs(op_type, attrs))
-            return engine.execute(call, op, device, [value.handle for value in inputs])
+            return engine.execute(call, op, device, inputs)
 
         def exists() -> bool:
-            (answer,) = run("VarIsInitializedOp", handle)
-            return bool(move(session.connection, answer, session.home).view(DType.bool, ()))
+            return bool(engine.download(call, *run("VarIsInitializedOp", handle)))
 
         (handle,) = run("VarHandleOp", dtype=dtype, shape=None, shared_name=shared_name or _ANONYMOUS)
         if tensor is None and not exists():
             message = f"{device.task} has no variable with the shared name {shared_name!r}."
             raise RemoteError(message, Code.NOT_FOUND, device.task)
         if tensor is not None:
-            value = engine.bring(call, tensor, device, commit=False)
+            value = engine.usable(call, tensor)
             # Held until it is dropped, so that of two clients creating one variable, only one sets it.
             lock = shared_name and run("MutexLock", *run("MutexV2", shared_name=f"{shared_name}/creation"))
             if not (lock and exists()):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
+from cluster.client import shortcut
 from cluster.client.arguments import Inputs, Literal, Operand, flatten, place
 from cluster.client.function_graph import FunctionGraph
 from cluster.client.scheduler import Call
@@ -13,9 +14,9 @@ from cluster.client.tensor import PackedTensor, Tensor
 from cluster.client.transfer import Value, check_size, download, move
 from cluster.errors import CallError, Code, RemoteError
 from cluster.native.dtypes import Array, DType
-from cluster.native.handles import Handle
-from cluster.native.ops import BoundOp, effects
-from cluster.native.shapes import Spec
+from cluster.native.handles import ArrayHandle, Handle, from_array
+from cluster.native.ops import BoundOp, bind, effects
+from cluster.native.shapes import Spec, foresee
 from cluster.topology.names import Device, TaskName
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 
 _STRANDED_BYTES = 2**20
+_MAX_ENCLOSED_INPUTS = 256
 
 
 def _holders(tensors: Sequence[Tensor]) -> list[TaskName]:
@@ -39,13 +41,16 @@ class Eager:
         if device and device.task != self.session.name:
             check_size(literal.array.nbytes, "The value")
         local = self.own(literal)
+        upload = bind("Identity", (literal.element_type,))
+        if device and (values := shortcut.run(self.session, upload, device, [local], preview=False)):
+            return Tensor(self, literal.element_type, device, values[0])
         return self.copy(local, device) if device else local
 
     def copy(self, tensor: Tensor, device: Device) -> Tensor:
         tensor = self._part(self.own(tensor), device)
 
         def work(call: Call) -> list[Value]:
-            return [self.bring(call, tensor, device)]
+            return [self._bring(call, self.usable(call, tensor), device)]
 
         what = "Uploading" if tensor.task == self.session.name else f"Copying from {tensor.task}"
         return self._outputs(self.new_call(what, device, [tensor], work), [tensor.element_type], [device])[0]
@@ -53,54 +58,81 @@ class Eager:
     def fetch(self, tensor: Tensor) -> Array:
         tensor = self._part(self.own(tensor), None)
         self._check_readable(tensor.element_type)
+        if (fetched := shortcut.fetch(self.session, tensor)) is not None:
+            return fetched
         with self.session.options:
-            call = self.new_call(
-                "Fetching", tensor.placement, [tensor], lambda call: self._download(call, tensor.value)
-            )
+            call = self.new_call("Fetching", tensor.placement, [tensor], lambda call: self.download(call, tensor.value))
             array: Array = self.session.perform(call)
         return array
 
     def apply(
         self, op: BoundOp, inputs: Inputs, wanted: Device | None, name: str | None, known: Sequence[Spec] = ()
     ) -> list[Tensor]:
-        call, device = self._op_call(op, inputs, wanted, lambda _, values: values)
+        operands = flatten(inputs)
+        device, tensors = self._place(op, operands, wanted)
+        if values := shortcut.run(self.session, op, device, tensors, preview=True):
+            return [Tensor(self, value.dtype, device, value) for value in values]
+        call = self._op_call(op, operands, device, tensors, lambda _, values: values)
         return self._outputs(call, op.outputs, [device] * len(op.outputs))
 
     def apply_and_fetch(self, op: BoundOp, inputs: Inputs) -> Array:
-        call, _ = self._op_call(op, inputs, None, lambda call, values: self._download(call, values[0]))
+        operands = flatten(inputs)
+        device, tensors = self._place(op, operands, None)
+        call = self._op_call(op, operands, device, tensors, lambda call, values: self.download(call, values[0]))
         array: Array = self.session.perform(call)
         return array
 
-    def _op_call(
-        self, op: BoundOp, inputs: Inputs, wanted: Device | None, then: Callable[[Call, list[Value]], Any]
-    ) -> tuple[Call, Device]:
-        operands = flatten(inputs)
+    def _place(self, op: BoundOp, operands: Sequence[Operand], wanted: Device | None) -> tuple[Device, list[Tensor]]:
         device = place(op, operands, wanted, self.session.name) or self.session.home
-        tensors = [self._part(self.own(operand), device) for operand in operands]
+        return device, [self._part(self.own(operand), device) for operand in operands]
+
+    def _op_call(
+        self,
+        op: BoundOp,
+        operands: Sequence[Operand],
+        device: Device,
+        tensors: Sequence[Tensor],
+        then: Callable[[Call, list[Value]], Any],
+    ) -> Call:
         stays = self.session.connection.settings.explicit_placement
         stateful, writes, blocks, calls_function = effects(op.type)
+        kept = {index for index, operand in enumerate(operands) if operand is tensors[index]} if stays else ()
 
         def work(call: Call) -> Any:
-            handles = [
-                self.usable(call, tensor).handle
-                if tensor.task == device.task or (stays and operand is tensor) or tensor.element_type is DType.resource
-                else self.bring(call, tensor, device, commit=False).handle
-                for operand, tensor in zip(operands, tensors, strict=True)
-            ]
-            return then(call, self.execute(call, op, device, handles, cancellable=blocks or calls_function))
+            values = [self.usable(call, tensor) for tensor in tensors]
+            return then(call, self.execute(call, op, device, values, kept, cancellable=blocks or calls_function))
 
         here = tuple(dict.fromkeys([device.task, *_holders(tensors)])) if stateful else ()
         call = self.new_call(op.type, device, tensors, work, here, here if writes else (), blocks)
         call.reads = bool(op.outputs)
-        return call, device
+        return call
 
     def execute(
-        self, call: Call, op: BoundOp, device: Device, handles: Sequence[Handle], cancellable: bool = False
+        self,
+        call: Call,
+        op: BoundOp,
+        device: Device,
+        inputs: Sequence[Value],
+        kept: Collection[int] = (),
+        cancellable: bool = False,
     ) -> list[Value]:
+        """Inputs on other tasks are brought over, except resources and those whose positions are in `kept`."""
         life = self._life_at(call, device)
+        away = [index for index, value in enumerate(inputs) if value.device.task != device.task]
+        movable = [index for index in away if inputs[index].dtype is not DType.resource and index not in kept]
+        link = None if cancellable or away != movable else self.session.dispatch(call).link_for(op, device)
+        # TensorFlow's client refuses shapes that cannot work, some of which would crash a kernel. It is left to do so.
+        expected = foresee(op, tuple([value.shape for value in inputs])) if link else None
+        handles = [value.handle for value in inputs]
+        for index in movable:
+            if expected is None or not isinstance(handles[index], ArrayHandle) or len(movable) > _MAX_ENCLOSED_INPUTS:
+                handles[index] = self._bring(call, inputs[index], device, commit=False).handle
         call.focus = device.task
         cancellation = self.session.scheduler.commit(call, cancellable)
-        outputs = self._context.execute(op.type, device.path, handles, op.attrs, len(op.outputs), cancellation)
+        if link and expected is not None:
+            outputs = link.execute(op, handles, expected)
+        else:
+            outputs = self._context.execute(op.type, device.path, handles, op.attrs, len(op.outputs), cancellation)
         return [Value(h, dtype, h.shape(), device, life) for h, dtype in zip(outputs, op.outputs, strict=True)]
 
     def call(self, graph: FunctionGraph, operands: Sequence[Operand], wanted: Device | None) -> list[Tensor]:
@@ -152,7 +184,7 @@ class Eager:
     def own(self, operand: Operand) -> Tensor:
         """The operand as a tensor of this session. A literal is copied now, so later changes to it do not count."""
         if isinstance(operand, Literal):
-            handle = Handle.from_array(self._context.pointer, *operand)
+            handle = from_array(self._context.pointer, *operand)
             value = Value(handle, operand.element_type, operand.array.shape, self.session.home, self.session.life)
             return Tensor(self, value.dtype, value.device, value)
         if operand.engine is self:
@@ -204,21 +236,20 @@ class Eager:
             raise CallError(f"{device.task} has no {device.unit}; give its job gpus.", task=device.task)
         return life
 
-    def bring(self, call: Call, tensor: Tensor, device: Device, commit: bool = True) -> Value:
-        value = self.usable(call, tensor)
+    def _bring(self, call: Call, value: Value, device: Device, commit: bool = True) -> Value:
         life = self._life_at(call, device)
         call.focus = device.task if value.device.task == self.session.name else value.device.task
-        self._check_link(value, device.task)
+        self._check_not_cut(value, device.task)
         if commit:
             self.session.scheduler.commit(call)
-        return Value(move(self.session.connection, value, device), value.dtype, value.shape, device, life)
+        return Value(move(self.session.dispatch(call), value, device), value.dtype, value.shape, device, life)
 
-    def _download(self, call: Call, value: Value) -> Array:
+    def download(self, call: Call, value: Value) -> Array:
         self.session.check_alive(call, value)
-        self._check_link(value, self.session.name)
-        return download(self.session.connection, value)
+        self._check_not_cut(value, self.session.name)
+        return download(self.session.dispatch(call), value)
 
-    def _check_link(self, value: Value, receiver: TaskName) -> None:
+    def _check_not_cut(self, value: Value, receiver: TaskName) -> None:
         """A tensor that was sent and cannot be received stays with its sender, so a large one is not sent in vain."""
         sender = value.device.task
         if value.byte_size >= _STRANDED_BYTES and self.session.view.state().is_cut(receiver, sender):

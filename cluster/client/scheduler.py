@@ -12,6 +12,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from cluster.client.link import Link
 from cluster.errors import Code, RemoteError
 from cluster.native.context import Cancellation
 from cluster.topology.names import TaskName
@@ -58,6 +59,7 @@ class Call:
         # The task that the call is dealing with at the moment, and the lives that it found its tasks in.
         self.focus = tasks[0]
         self.lives: dict[TaskName, int] = {}
+        self.links: dict[TaskName, Link] = {}
         self.may_stall = blocks
         self.lanes: list[Hashable] = []
         self.followers: list[Call] = []
@@ -69,6 +71,13 @@ class Call:
         if not self.is_done and self._pending.acquire(timeout=-1 if timeout is None else max(timeout, 0)):
             self._pending.release()
         return self.is_done
+
+    def outcome(self) -> Any:
+        """Waits without limit, so it is for worker threads."""
+        self.wait(None)
+        if self.error:
+            raise self.error
+        return self.result
 
     def conclude(self, result: Any, error: BaseException | None) -> None:
         if not self.is_done:

@@ -14,6 +14,7 @@ from typing import Any
 from cluster.client import connection as connections
 from cluster.client import diagnosis
 from cluster.client.connection import Settings
+from cluster.client.dispatch import Dispatch
 from cluster.client.function_registry import FunctionRegistry
 from cluster.client.scheduler import Call, Scheduler, in_background
 from cluster.client.transfer import Value
@@ -226,7 +227,12 @@ class Session:
             if state.tasks[task].state is State.DEAD or not self.connection.has_joined(state, task):
                 raise diagnosis.unreachable(state, self.connection, task)
             call.lives[task] = state.tasks[task].life
+            if link := self.connection.link(state, task):
+                call.links[task] = link
         return call.lives[task]
+
+    def dispatch(self, call: Call) -> Dispatch:
+        return Dispatch(self.connection, call.links)
 
     def check_alive(self, call: Call, value: Value) -> None:
         """TensorFlow must never get a handle whose task is gone: it may crash, hang, or give an empty tensor."""
@@ -245,6 +251,9 @@ class Session:
                     raise need.error
             if self._unseen and call.touches and (call.reads or not call.is_asynchronous):
                 self._raise_unseen_write_error(call)
+            for task in call.writes:
+                # It may change a tensor in place.
+                self.connection.forget_previews(task)
             return self._attempt(call)
         except RemoteError as error:
             if call.is_asynchronous and not call.is_done:

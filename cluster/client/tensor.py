@@ -65,21 +65,27 @@ class Tensor(Fetchable):
     def producer(self) -> Call | None:
         """The call that computes this tensor, until it has succeeded."""
         source = self._source
-        if isinstance(source, Call) and source.is_done and not source.error:
-            # Letting go of the call lets go of its other outputs.
-            source = self._source = source.result[self._index]
-        return source if isinstance(source, Call) else None
+        if not isinstance(source, Call):
+            return None
+        if not source.is_done or source.error:
+            return source
+        # Letting go of the call lets go of its other outputs.
+        self._source = source.result[self._index]
+        return None
 
     @property
     def value(self) -> Value:
-        if call := self.producer:
-            self._source = self.engine.session.result(call)[self._index]
-        assert isinstance(self._source, Value)
-        return self._source
+        source = self._source
+        if isinstance(source, Call):
+            source = self._source = self.engine.session.result(source)[self._index]
+        assert isinstance(source, Value)
+        return source
 
     @property
     def placement(self) -> Device | None:
         """Where it is, or will be, without waiting if that is known."""
+        if not isinstance(self._source, Call):
+            return self._source.device
         return self._placement if self._placement and self.producer else self.value.device
 
     @property
@@ -93,7 +99,7 @@ class Tensor(Fetchable):
 
     @property
     def task(self) -> TaskName | None:
-        return self.placement and self.placement.task
+        return (placement := self.placement) and placement.task
 
     @property
     def device(self) -> str:

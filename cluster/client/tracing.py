@@ -102,7 +102,7 @@ class Trace:
     def constant(self, literal: Literal, device: Device | None) -> Symbol:
         check_size(literal.array.nbytes, "The constant")
         attrs = ((b"dtype", encode_attr("type", literal.element_type)), (b"value", constant_attr(*literal)))
-        return self._add(BoundOp("Const", attrs, (), ("output:0",)), [], device, None, [literal.spec])[0]
+        return self._add(BoundOp("Const", attrs, (), (), ("output:0",)), [], device, None, [literal.spec])[0]
 
     def copy(self, tensor: Tensor, device: Device) -> Tensor:
         return self.apply(bind("Identity", (tensor.element_type,)), [tensor], device, None, [tensor.spec])[0]

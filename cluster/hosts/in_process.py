@@ -12,7 +12,7 @@ from cluster.hosts.local import LocalHost
 from cluster.native.library import NativeError
 from cluster.native.server import start_server
 from cluster.native.settings import configure_this_process
-from cluster.network.probe import await_answer
+from cluster.network.channels import await_answer
 from cluster.network.sockets import sever
 from cluster.topology.faults import FunctionFailure
 

@@ -17,8 +17,8 @@ from cluster.hosts.forker import Forker, hold_forkers, task_environment
 from cluster.hosts.host import START_SECONDS, Notice, Notify, Preload, Program, TaskSpec, describe_exit
 from cluster.hosts.proxy_process import ProxyProcess
 from cluster.native.settings import server_variables
+from cluster.network.channels import await_answer
 from cluster.network.keeper import PortKeeper
-from cluster.network.probe import await_answer
 from cluster.topology.faults import FunctionFailure
 
 _REAP_SECONDS = 30.0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import enum
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -80,9 +81,16 @@ class DType(enum.IntEnum):
 
     @property
     def is_opaque(self) -> builtins.bool:
-        return self in (DType.resource, DType.variant)
+        return self in OPAQUE
+
+    @property
+    def is_plain(self) -> builtins.bool:
+        """Numbers that every op for reshaping and slicing takes."""
+        return self in _PLAIN
 
 
+OPAQUE = frozenset((DType.resource, DType.variant))
+_PLAIN = {dtype for dtype in DType if hasattr(np, dtype.name)} | {DType.bfloat16, DType.bool}
 _RAGGED = "the value is ragged: its rows differ in length or depth"
 _ALIASES = {
     "float": "float32",
@@ -123,7 +131,7 @@ def to_array(value: Any, dtype: DType | None = None) -> tuple[Array, DType]:
     """`value` as an array. Without `dtype`, Python numbers get the type that `tf.constant` gives them."""
     if not isinstance(value, np.ndarray | np.generic) and hasattr(value, "__dlpack__"):
         value = value if hasattr(value, "__array__") else np.from_dlpack(value)
-    if isinstance(_first_element(value), str | bytes):
+    if isinstance(first := _first_element(value), str | bytes):
         return _to_strings(value, dtype), DType.string
     try:
         array = np.asarray(value)
@@ -131,10 +139,12 @@ def to_array(value: Any, dtype: DType | None = None) -> tuple[Array, DType]:
         raise CallError(_RAGGED) from None
     if array.dtype.kind in "OSUT" or dtype is DType.string:
         return _to_strings(value, dtype), DType.string
-    from_python = not hasattr(_first_element(value), "dtype")
+    from_python = not hasattr(first, "dtype")
     if from_python and array.dtype.kind == "f" and dtype and dtype.numpy.kind in "iu":
         # NumPy makes floats of a list that mixes small integers with ones past 2**63, and loses digits.
         array = np.array(value, dtype=object)
+    if array.dtype == np.float64 and (dtype is DType.float32 or (from_python and dtype is None)) and _is_modest(array):
+        return array.astype(np.float32), DType.float32
     if dtype is None:
         dtype = _python_default(array) if from_python else _from_numpy(array.dtype)
     return _cast(array, dtype), dtype
@@ -146,9 +156,14 @@ def _first_element(value: Any) -> Any:
     return value
 
 
+def _is_modest(array: Array) -> bool:
+    """A quick way to see that a few floats are all far from overflowing a float32."""
+    return array.size <= 256 and math.hypot(*array.flat) < 1e38
+
+
 def _python_default(array: Array) -> DType:
     if array.dtype.kind == "i":
-        return DType.int32 if np.array_equal(array.astype(np.int32), array) else DType.int64
+        return DType.int32 if (array.astype(np.int32) == array).all() else DType.int64
     if array.dtype.kind == "f":
         too_large = np.isfinite(array) & (np.abs(array) > np.finfo(np.float32).max)
         return DType.float64 if too_large.any() else DType.float32
@@ -169,7 +184,7 @@ def _cast(array: Array, dtype: DType) -> Array:
         raise CallError(f"the value does not fit {dtype.name}") from None
     rounds = "float" in dtype.name or "complex" in dtype.name
     lost = np.isfinite(array) & ~np.isfinite(cast) if rounds else cast != array
-    if np.any(lost):
+    if lost.any():
         raise CallError(f"{array[lost].flat[0]} does not fit {dtype.name}")
     return cast
 

@@ -9,9 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from cluster.native.addresses import Address, address_of
 from cluster.native.dtypes import Array, DType
 from cluster.native.library import NativeError, api
 
+# Past this, the copies that go into a request cost more than the RPC that they save.
+_LIGHT_BYTES = 2**16
 _HOST_CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
 _STRING_BYTES = 24
 _HUGE_PAGE = 2 * 2**20
@@ -22,14 +25,31 @@ _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 class Handle:
     """Owns one TFE_TensorHandle. A remote tensor is freed when its handle is."""
 
-    __slots__ = ("_delete", "pointer")
+    _address: Address | None = None
 
-    def __init__(self, pointer: int) -> None:
-        self.pointer = pointer
+    def __init__(self, *pointer: int) -> None:
+        """A subclass gives no pointer, and makes one if TensorFlow's client comes to need it."""
+        # Two threads may each make one at once.
+        self._pointers = [*pointer]
         self._delete = api.TFE_DeleteTensorHandle
 
     def __del__(self) -> None:
-        self._delete(self.pointer)
+        for pointer in self._pointers:
+            self._delete(pointer)
+
+    @property
+    def pointer(self) -> int:
+        if not self._pointers:
+            self._pointers.append(self._make())
+        return self._pointers[0]
+
+    def _make(self) -> int:
+        raise NotImplementedError
+
+    def address(self, context: int) -> Address:
+        """Of a tensor on a task."""
+        self._address = self._address or address_of(context, self.pointer)
+        return self._address
 
     def shape(self) -> tuple[int, ...]:
         pointer = self.pointer
@@ -57,20 +77,45 @@ class Handle:
         ]
         return strings
 
-    @classmethod
-    def from_array(cls, context: int, array: Array, dtype: DType) -> Handle:
-        """A handle to a copy of `array` in this process."""
-        sizes = (ctypes.c_int64 * array.ndim)(*array.shape)
-        tensor = _HostTensor(api.TFE_AllocateHostTensor(context, dtype, sizes, array.ndim))
-        if dtype is DType.string:
-            for string, content in zip(tensor.strings(array.size), array.flat, strict=True):
-                api.TF_StringCopy(string, content, len(content))
-        else:
-            if array.nbytes >= 2 * _HUGE_PAGE:
-                # Faulting in small pages takes longer than the copy.
-                _madvise(tensor.data & -mmap.PAGESIZE, array.nbytes, mmap.MADV_HUGEPAGE)
-            np.copyto(tensor.array(dtype, array.shape), array)
-        return cls(api.TFE_NewTensorHandleFromTensor(context, tensor.pointer))
+
+class ArrayHandle(Handle):
+    """A small array of numbers, which can travel inside the request that uses it."""
+
+    def __init__(self, context: int, array: Array, dtype: DType) -> None:
+        super().__init__()
+        self.array = np.array(array)
+        self.dtype = dtype
+        self._context = context
+
+    def _make(self) -> int:
+        return _copy_in(self._context, self.array, self.dtype)
+
+    def view(self, dtype: DType, shape: tuple[int, ...]) -> Array:
+        return self.array
+
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+
+def from_array(context: int, array: Array, dtype: DType) -> Handle:
+    """A handle to a copy of `array` in this process."""
+    if dtype.is_plain and array.nbytes <= _LIGHT_BYTES:
+        return ArrayHandle(context, array, dtype)
+    return Handle(_copy_in(context, array, dtype))
+
+
+def _copy_in(context: int, array: Array, dtype: DType) -> int:
+    sizes = (ctypes.c_int64 * array.ndim)(*array.shape)
+    tensor = _HostTensor(api.TFE_AllocateHostTensor(context, dtype, sizes, array.ndim))
+    if dtype is DType.string:
+        for string, content in zip(tensor.strings(array.size), array.flat, strict=True):
+            api.TF_StringCopy(string, content, len(content))
+    else:
+        if array.nbytes >= 2 * _HUGE_PAGE:
+            # Faulting in small pages takes longer than the copy.
+            _madvise(tensor.data & -mmap.PAGESIZE, array.nbytes, mmap.MADV_HUGEPAGE)
+        np.copyto(tensor.array(dtype, array.shape), array)
+    return int(api.TFE_NewTensorHandleFromTensor(context, tensor.pointer))
 
 
 class _HostTensor:

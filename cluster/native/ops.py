@@ -23,6 +23,7 @@ class BoundOp(NamedTuple):
 
     type: str
     attrs: Attrs
+    inputs: InputTypes
     outputs: tuple[DType, ...]
     output_names: tuple[str, ...]
 
@@ -162,6 +163,7 @@ def bind(op_type: str, inputs: InputTypes, attrs: Attrs = ()) -> BoundOp:
     return BoundOp(
         op_type,
         tuple((name.encode(), value.SerializeToString()) for name, value in values.items()),
+        inputs,
         tuple(dtype for dtype, _ in outputs),
         tuple(name for _, name in outputs),
     )
@@ -230,7 +232,8 @@ _MAY_BLOCK = re.compile(
 
 @functools.cache
 def effects(op_type: str) -> Effects:
-    stateful = op_def(op_type).is_stateful
+    # These change their input, though TensorFlow takes them for pure.
+    stateful = op_def(op_type).is_stateful or op_type.startswith("Inplace")
     return Effects(
         stateful,
         stateful and not _ONLY_READS.fullmatch(op_type),

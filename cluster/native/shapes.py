@@ -5,8 +5,9 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
+import math
 import re
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from cluster import protos
 from cluster.errors import CallError
@@ -23,6 +24,14 @@ class Spec(NamedTuple):
     dtype: DType
     shape: Shape
     constant: bytes | None = None
+
+    def fits(self, limit: int) -> bool | None:
+        """Whether these are plain numbers of at most `limit` bytes. None if that depends on an unknown size."""
+        if not self.dtype.is_plain:
+            return False
+        if self.shape is None or None in self.shape:
+            return None
+        return math.prod(cast(tuple[int, ...], self.shape)) * self.dtype.numpy.itemsize <= limit
 
     @classmethod
     def of(cls, array: Array, dtype: DType) -> Spec:
@@ -42,10 +51,9 @@ def constant_attr(array: Array, dtype: DType) -> bytes:
 def infer(op: BoundOp, inputs: tuple[Spec | tuple[Spec, ...], ...]) -> tuple[Spec, ...]:
     """The outputs of `op`. Raises CallError where the inputs' shapes or types cannot work."""
     graph = _Graph()
+    source = functools.cache(graph.source)
     try:
-        sources = [
-            graph.source(spec) if isinstance(spec, Spec) else [graph.source(item) for item in spec] for spec in inputs
-        ]
+        sources = [source(spec) if isinstance(spec, Spec) else [source(item) for item in spec] for spec in inputs]
         node = graph.add(op.type, op.attrs, sources)
         return tuple(Spec(dtype, graph.shape(Output(node, index))) for index, dtype in enumerate(op.outputs))
     except NativeError as error:
@@ -53,6 +61,20 @@ def infer(op: BoundOp, inputs: tuple[Spec | tuple[Spec, ...], ...]) -> tuple[Spe
         raise CallError(f"{op.type} cannot take these inputs: {reason}") from None
     finally:
         api.TF_DeleteGraph(graph.pointer)
+
+
+@functools.lru_cache(maxsize=4096)
+def foresee(op: BoundOp, shapes: tuple[Shape, ...]) -> tuple[Spec, ...] | None:
+    """The outputs for inputs of these shapes, in the order that they are passed. None if they cannot work."""
+    left = iter(shapes)
+    inputs = [
+        tuple([Spec(dtype, next(left)) for dtype in given]) if isinstance(given, tuple) else Spec(given, next(left))
+        for given in op.inputs
+    ]
+    try:
+        return infer.__wrapped__(op, tuple(inputs))
+    except CallError:
+        return None
 
 
 def _keep_shapes(match: re.Match[str]) -> str:

@@ -4,7 +4,8 @@ import re
 
 from cluster.topology.names import TaskName, tasks_mentioned
 
-_ENQUEUE = re.compile(rb"\x09.{8}\x1a[\x80-\xff]{0,9}[\x00-\x7f](.)", re.DOTALL)
+_CONTEXT_ID_BYTES = 9
+_QUEUE_ITEM = re.compile(rb"\x1a([\x80-\xff]{0,9}[\x00-\x7f])(.)", re.DOTALL)
 # The field numbers of a QueueItem.
 _DROP_HANDLE = 1
 _WORK = (2, 3, 7)
@@ -12,8 +13,14 @@ _RENDEZVOUS_KEY = re.compile(rb";[0-9a-f]{16};(/job:\w+/replica:0/task:\d+)")
 
 
 def _queue_item(method: str, request: bytes) -> int | None:
-    match = _ENQUEUE.match(request) if method.endswith("Enqueue") else None
-    return match[1][0] >> 3 if match else None
+    """What a request is for. Handles may be freed ahead of that."""
+    kind, position = None, _CONTEXT_ID_BYTES
+    while (
+        method.endswith("Enqueue") and kind in (None, _DROP_HANDLE) and (item := _QUEUE_ITEM.match(request, position))
+    ):
+        # An item that frees a handle is short enough for its length to be one byte.
+        kind, position = item[2][0] >> 3, item.end(1) + item[1][0]
+    return kind
 
 
 def drops_handle(method: str, request: bytes) -> bool:

@@ -19,23 +19,13 @@ import grpc
 from cluster.errors import Code
 from cluster.native.settings import USER_AGENT_PREFIX
 from cluster.network import messages
+from cluster.network.channels import ANY_SIZE, CHANNEL_OPTIONS
 from cluster.network.conditions import Conditions, RefusalError, is_spared
 from cluster.network.plan import TLS_NAME, Identity, Plan, Route
-from cluster.network.probe import CHANNEL_OPTIONS
 from cluster.network.sockets import sever
 from cluster.topology.config import LOOPBACK
 from cluster.topology.faults import LinkFault
 
-_ANY_SIZE = (("grpc.max_send_message_length", -1), ("grpc.max_receive_message_length", -1))
-_SERVER_OPTIONS = (*_ANY_SIZE, ("grpc.absolute_max_metadata_size", 2**20))
-_UPSTREAM_OPTIONS = (
-    *_ANY_SIZE,
-    *CHANNEL_OPTIONS,
-    ("grpc.max_reconnect_backoff_ms", 100),
-    ("grpc.min_reconnect_backoff_ms", 3_600_000),
-    ("grpc.absolute_max_metadata_size", 2**20),
-    ("grpc.enable_retries", 0),
-)
 _ADDRESS_KEY, _CALLER_KEY = "tfcluster-address", "tfcluster-caller"
 _NO_DEADLINE_SECONDS = 1e9
 _OWNER_CHECK_SECONDS = 0.25
@@ -91,7 +81,7 @@ class Proxy:
     async def listen(self, host: str, port: int) -> int:
         """Serve an advertised address. Returns its port, or 0 if that is taken."""
         # A host other than 127.0.0.1 is this cluster's own, and may sit beside a port keeper's wildcard.
-        options = (*_SERVER_OPTIONS, ("grpc.so_reuseport", int(host != LOOPBACK and bool(port))))
+        options = (*ANY_SIZE, ("grpc.so_reuseport", int(host != LOOPBACK and bool(port))))
         server = grpc.aio.server(handlers=[_Handlers(self, lambda: address)], options=options)
         try:
             port = server.add_insecure_port(f"{host}:{port}")
@@ -111,7 +101,7 @@ class Proxy:
         """Serve other hosts, if they hold this cluster's key. Returns the port."""
         self._credentials = grpc.ssl_channel_credentials(identity.certificate, identity.key, identity.certificate)
         credentials = grpc.ssl_server_credentials([identity], identity.certificate, require_client_auth=True)
-        options = (*_SERVER_OPTIONS, ("grpc.so_reuseport", 0))
+        options = (*ANY_SIZE, ("grpc.so_reuseport", 0))
         self._gateway = grpc.aio.server(handlers=[_Handlers(self, lambda: None)], options=options)
         port: int = self._gateway.add_secure_port("[::]:0", credentials)
         await self._gateway.start()
@@ -215,10 +205,10 @@ class Proxy:
     def _channel(self, route: Route) -> Any:
         if (destination := _destination(route)) not in self._channels:
             if route.gateway:
-                options = (*_UPSTREAM_OPTIONS, ("grpc.ssl_target_name_override", TLS_NAME))
+                options = (*CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", TLS_NAME))
                 channel = grpc.aio.secure_channel(route.gateway, self._credentials, options)
             else:
-                channel = grpc.aio.insecure_channel(f"ipv4:127.0.0.1:{route.port}", _UPSTREAM_OPTIONS)
+                channel = grpc.aio.insecure_channel(f"ipv4:127.0.0.1:{route.port}", CHANNEL_OPTIONS)
             self._channels[destination] = channel
         return self._channels[destination]
 

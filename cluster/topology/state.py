@@ -53,6 +53,9 @@ class ClusterState:
     def addresses(self) -> dict[TaskName, str]:
         return {name: task.address for name, task in self.tasks.items()}
 
+    def is_calm_for(self, task: TaskName) -> bool:
+        return not self.faults and task in self.tasks and self.tasks[task].state is State.RUNNING
+
     def is_cut(self, caller: TaskName, callee: TaskName) -> bool:
         return any(isinstance(fault, Partition) and fault.covers(caller, callee) for fault in self.faults.values())
 

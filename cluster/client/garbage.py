@@ -1,0 +1,82 @@
+"""Frees the tensors that a link made: with its next request, or soon if none comes."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+from cluster.native.addresses import Address
+
+_SWEEP_SECONDS = 0.05
+_Item = TypeVar("_Item")
+
+
+class Garbage:
+    """`free` must not wait, since its task may be paused."""
+
+    def __init__(self, free: Callable[[Sequence[Address]], None]) -> None:
+        self._free = free
+        self._dropped: list[Address] = []
+        self._doubtful: list[Sequence[Address]] = []
+        self._awaits_sweep = False
+        _sweeper.start()
+
+    def add(self, address: Address) -> None:
+        """Takes no lock, so that a finalizer may call it."""
+        self._dropped.append(address)
+        self._want_sweep()
+
+    def add_doubtful(self, groups: Iterable[Sequence[Address]]) -> None:
+        """Each is on the task wholly or not at all. A tensor that is not there fails its request, so they go alone."""
+        self._doubtful.extend(groups)
+        self._want_sweep()
+
+    def take(self) -> list[Address]:
+        return _drain(self._dropped)
+
+    def sweep(self) -> None:
+        self._awaits_sweep = False
+        for group in filter(None, (self.take(), *_drain(self._doubtful))):
+            self._free(group)
+
+    def _want_sweep(self) -> None:
+        if not self._awaits_sweep:
+            self._awaits_sweep = True
+            _sweeper.due.put(self)
+
+
+def _drain(shared: list[_Item]) -> list[_Item]:
+    """Other threads, and finalizers in this one, may add to it or drain it meanwhile."""
+    taken = []
+    with contextlib.suppress(IndexError):
+        while shared:
+            taken.append(shared.pop())
+    return taken
+
+
+class _Sweeper:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.due: queue.SimpleQueue[Garbage] = queue.SimpleQueue()
+        self._once = threading.Lock()
+
+    def start(self) -> None:
+        if self._once.acquire(blocking=False):
+            threading.Thread(target=self._run, name="tfcluster-sweeper", daemon=True).start()
+
+    def _run(self) -> None:
+        while first := self.due.get():
+            time.sleep(_SWEEP_SECONDS)
+            for garbage in [first, *(self.due.get() for _ in range(self.due.qsize()))]:
+                garbage.sweep()
+
+
+_sweeper = _Sweeper()
+os.register_at_fork(after_in_child=_sweeper.reset)

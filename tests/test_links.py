@@ -1,0 +1,265 @@
+"""With no fault in force ops go over a link, and otherwise through TensorFlow's client. Nobody may see a difference."""
+
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import ml_dtypes
+import numpy as np
+import psutil
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+from support import MM, M, eventually, python, raises
+
+from cluster import RemoteError, protos
+from cluster.client import link as links
+from cluster.client import requests
+from cluster.native import addresses
+from cluster.native.addresses import Address
+from cluster.native.dtypes import DType
+from cluster.native.library import NativeError
+from cluster.native.ops import bind
+from cluster.network import messages
+from cluster.topology.names import TaskName
+
+pytestmark = pytest.mark.skipif(not addresses.are_available(), reason="this build of TensorFlow has no links")
+PLAIN = [dtype for dtype in DType if dtype.is_plain]
+
+
+@pytest.fixture(scope="module")
+def running(tf_cluster_factory):
+    with tf_cluster_factory({"worker": 2, "bystander": 1}) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def client(running):
+    return running.connect()
+
+
+def link_to(client, task):
+    return client.session.connection.link(client.session.view.state(), TaskName(task))
+
+
+@pytest.fixture
+def sent(client, monkeypatch):
+    """The items of each request that worker:0's link waits for."""
+    link, seen = link_to(client, "worker:0"), []
+    send = link._send
+    monkeypatch.setattr(link, "_send", lambda items, timeout: seen.append(items) or send(items, None))
+    return seen
+
+
+def is_held(link, address):
+    try:
+        link._send(
+            [requests.run(-1, bind("Size", (DType.float32,)), link.device, [requests.stored(address, link.device)])],
+            None,
+        )
+    except NativeError as error:
+        assert "Unable to find" in str(error)
+        return False
+    return True
+
+
+def address_of(tensor):
+    return tensor.value.handle.address(tensor.client.session.connection.context.pointer)
+
+
+def test_an_op_its_literals_its_fetch_and_earlier_frees_are_one_request(client, sent):
+    for _ in range(3):
+        assert client.op("MatMul", M, M, task="worker:0").numpy().tolist() == MM
+    assert client.op("Sum", M, [0, 1], task="worker:0").numpy() == 10
+    assert len(sent) == 4
+
+
+@pytest.mark.parametrize("dtype", PLAIN, ids=lambda dtype: dtype.name)
+def test_values_are_exact_on_both_sides_of_each_limit(client, dtype):
+    width = dtype.numpy.itemsize
+    for size in (0, 1, *(limit // width + extra for limit in (2**12, 2**16, 2**17, 2**18, 2**21) for extra in (0, 1))):
+        bits = np.random.default_rng(size).integers(2 if dtype is DType.bool else 256, size=size * width, dtype="u1")
+        value = bits.view(ml_dtypes.bfloat16 if dtype is DType.bfloat16 else dtype.name)
+        uploaded = client.tensor(value, "worker:0")
+        known, unknown = client.op("Identity", uploaded), client.op("Reshape", value, [1, -1], task="worker:0")
+        for tensor in (uploaded, known, known, unknown, unknown.to("worker:1")):
+            fetched = tensor.numpy()
+            assert (fetched.dtype, fetched.shape, fetched.tobytes()) == (value.dtype, tensor.shape, bits.tobytes())
+            fetched[...] = 0
+
+
+OPS = ["AddV2", "MatMul", "BatchMatMulV2", "Sum", "Reshape", "Tile", "Transpose", "TopKV2", "Pack", "Less", "Div"]
+OPERANDS = arrays.arrays(
+    st.sampled_from(["int32", "float32"]),
+    arrays.array_shapes(min_dims=0, min_side=0, max_side=3),
+    elements=st.integers(-1, 3),
+)
+
+
+@settings(max_examples=200)
+@given(st.sampled_from(OPS), OPERANDS, OPERANDS, st.sampled_from(["worker:0", "worker:1", None]))
+def test_results_and_errors_match_those_of_tensorflows_client(running, client, op_type, first, second, home):
+    def outcome(operands):
+        try:
+            results = client.op(op_type, *operands, task="worker:0")
+        except RemoteError as error:
+            return error.code, error.task, str(error).splitlines()[0]
+        results = results if isinstance(results, tuple) else [results]
+        return [(result.device, result.dtype, result.shape, result.numpy().tobytes()) for result in results]
+
+    linked = [client.tensor(value, home) for value in (first, second)]
+    with running.pause("bystander:0"):
+        assert not link_to(client, "worker:0")
+        native = [client.tensor(value, home) for value in (first, second)]
+        wanted = outcome(native)
+        assert outcome(linked) == wanted
+    assert outcome(linked) == outcome(native) == wanted
+
+
+def test_functions_take_and_give_tensors_of_links(running, client):
+    shape = (1,) * 8 + (2, 2)
+    parts = [client.op("Reshape", M, shape, task=task) for task in ("worker:0", "worker:1")]
+    square = client.function(lambda x: client.op("BatchMatMulV2", x, x, task="worker:1"))
+    running.remove(running.add("worker"))
+    for result in (square(parts[0]), square.on("worker:0")(parts[0]), square(client.pack(parts))):
+        assert client.op("Squeeze", result).numpy().tolist() == MM
+
+
+def test_a_change_in_place_is_seen(client):
+    tensor = client.op("Identity", [1.0, 2.0], task="worker:0")
+    client.op("InplaceAdd", tensor, [0], [5.0])
+    assert tensor.numpy().tolist() == [6, 2]
+
+
+def test_a_value_that_came_early_does_not_hide_a_fault(start):
+    cluster = start({"worker": 1}, network="proxied")
+    client = cluster.connect(timeout=0.5)
+    early = [client.op("Neg", 1.0, task="worker:0") for _ in range(6)]
+    for fault, code in (
+        (lambda: cluster.fail_rpc("worker:0", "RecvTensor", "DATA_LOSS"), "DATA_LOSS"),
+        (lambda: cluster.partition("client:0", "worker:0"), "UNAVAILABLE"),
+        (lambda: cluster.delay("client:0", "worker:0", 5), "DEADLINE_EXCEEDED"),
+        (lambda: cluster.pause("worker:0"), "DEADLINE_EXCEEDED"),
+    ):
+        with fault(), raises(code):
+            early.pop().numpy()
+    cluster.kill("worker:0")
+    with raises("UNAVAILABLE"):
+        early.pop().numpy()
+    cluster.restart("worker:0")
+    with client.options(timeout=60), raises("FAILED_PRECONDITION", match="restarted"):
+        client.op("Neg", 1.0, task="worker:0")
+        early.pop().numpy()
+
+
+def test_calls_to_a_task_that_freezes_unannounced_time_out_and_can_be_cancelled(running, client, monkeypatch):
+    tensor, pid = client.tensor(1.0, "worker:0"), running.tasks["worker:0"].pid
+    monkeypatch.setattr(type(running.state), "is_calm_for", lambda *_: True)
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        assert eventually(lambda: running.tasks["worker:0"].state == "paused")
+        for call in (tensor.numpy, lambda: client.op("Neg", tensor), lambda: tensor.to("worker:1")):
+            with client.options(timeout=0.2), raises("DEADLINE_EXCEEDED", match="worker:0 is paused"):
+                call()
+        with ThreadPoolExecutor() as pool, raises("CANCELLED"):
+            fetching = pool.submit(tensor.numpy)
+            eventually(lambda: client.cancel() or fetching.done())
+            fetching.result()
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    assert eventually(lambda: running.tasks["worker:0"].state == "running")
+    assert client.op("Neg", tensor.to("worker:1")).numpy() == -1
+
+
+def test_dropped_tensors_are_freed_whatever_comes_next(running, client):
+    def fail():
+        with raises("INVALID_ARGUMENT"):
+            client.op("Reshape", M, [3], task="worker:0")
+
+    def pause():
+        with running.pause("worker:0"):
+            threading.Event().wait(0.2)
+
+    link = link_to(client, "worker:0")
+    for then in (lambda: None, lambda: client.op("Neg", 1.0, task="worker:0"), fail, pause):
+        tensor = client.op("Neg", 1.0, task="worker:0")
+        address = address_of(tensor)
+        assert is_held(link, address)
+        del tensor
+        then()
+        assert eventually(lambda address=address: not is_held(link, address))
+        assert address not in link.previews
+
+
+def test_a_send_that_fails_leaves_no_receiver_waiting(client):
+    tensor, link = client.tensor(1.0, "worker:0"), link_to(client, "worker:0")
+    lost = tensor.value._replace(handle=links._LinkHandle(link, Address(-(2**31), 0), DType.float32, ()))
+    lost.handle._link = type("Elsewhere", (), {"drop": lambda *_: None})()
+    # More often than the receiver has threads for requests.
+    for _ in range(max(40, 2 * os.cpu_count())):
+        with raises("INVALID_ARGUMENT"):
+            type(tensor)(tensor.engine, DType.float32, lost.device, lost).to("worker:1")
+    assert tensor.to("worker:1").numpy() == 1
+
+
+def test_a_link_that_runs_out_of_ids_is_retired(start, monkeypatch):
+    client = start({"worker": 1}).connect()
+    monkeypatch.setattr(links, "_LAST_OP_ID", -5)
+    tensors = [client.op("Neg", number, task="worker:0") for number in range(8)]
+    assert not link_to(client, "worker:0")
+    assert client.op("AddN", tensors).numpy() == -28
+
+
+def test_links_end_with_their_tasks(start):
+    cluster = start({"worker": 1})
+    client, counts = cluster.connect(), []
+    for _ in range(12):
+        cluster.restart("worker:0")
+        assert client.op("Neg", 1, task="worker:0").numpy() == -1
+        counts.append(psutil.Process().num_fds())
+    assert len(client.session.connection._links) == 1
+    assert counts[-1] < counts[1] + 8
+
+
+@given(st.lists(st.integers(-(2**31), -2), max_size=5), st.booleans())
+def test_the_proxy_sees_the_op_behind_frees(op_ids, has_op):
+    items = [requests.drop(Address(op_id, 300)) for op_id in op_ids]
+    items += [requests.show(requests.enclosed(np.zeros(99), DType.float64), DType.float64, "")] * has_op
+    request = requests.serialize(2**64 - 1, items)
+    assert messages.drops_handle("Enqueue", request) == messages.is_housekeeping("Enqueue", request)
+    assert messages.drops_handle("Enqueue", request) == (bool(op_ids) and not has_op)
+    assert protos.parse("eager.EnqueueRequest", request).context_id == messages.context_id("EagerService", request)
+
+
+def test_a_process_with_links_can_fork_and_both_sides_can_use_grpc():
+    python("""
+        import multiprocessing, time
+        from cluster import Cluster
+        from cluster.network.channels import await_answer
+
+        with Cluster({"worker": 1}) as c:
+            client = c.connect()
+            tensor = client.op("Neg", 1.0, task="worker:0")
+            port = int(c.tasks["worker:0"].address.rpartition(":")[2])
+            for _ in range(3):
+                # gRPC cannot prepare for a fork while it is freeing a tensor.
+                time.sleep(0.3)
+                with multiprocessing.get_context("fork").Pool(1) as pool:
+                    pool.apply_async(await_answer, (port, 30)).get(40)
+                assert client.op("Neg", tensor).numpy() == 1
+    """)
+
+
+def test_a_build_without_the_private_calls_does_the_same_work():
+    python("""
+        from cluster import Cluster
+        from cluster.native import abi
+
+        abi._CHECKED_VERSIONS = ()
+        with Cluster({"worker": 2}, in_process=True) as c:
+            client = c.connect()
+            assert client.op("Neg", client.variable(2.0, "worker:0"), task="worker:1").numpy() == -2
+            assert not client.session.connection._links
+    """)
