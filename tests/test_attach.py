@@ -1,6 +1,6 @@
 import sys
 
-from support import run, write
+from support import python, run, write
 
 
 def test_ordinary_tensorflow_runs_on_one_cluster_after_another(tmp_path):

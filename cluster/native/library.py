@@ -11,8 +11,10 @@ from cluster.errors import Code, StartError
 from cluster.installation import tensorflow_directory
 
 _LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
-# TensorFlow 2.18 to 2.20 do not read the variable. In 2.18 part of the log is beyond even this.
-_SET_LOG_LEVEL = [f"_ZN4absl12lts_{date}14SetMinLogLevelENS0_18LogSeverityAtLeastE" for date in (20230802, 20250127)]
+# TensorFlow 2.18 to 2.21 do not read the variable. What some of them log while loading is beyond even this.
+_SET_LOG_LEVEL = [
+    f"_ZN4absl12lts_{date}14SetMinLogLevelENS0_18LogSeverityAtLeastE" for date in (20230802, 20250127, 20250814)
+]
 _C_TYPES: dict[str, Any] = {
     "v": None,
     "p": ctypes.c_void_p,
