@@ -263,3 +263,17 @@ def test_a_build_without_the_private_calls_does_the_same_work():
             assert client.op("Neg", client.variable(2.0, "worker:0"), task="worker:1").numpy() == -2
             assert not client.session.connection._links
     """)
+
+
+@settings(max_examples=60)
+@given(arrays.arrays(object, arrays.array_shapes(min_dims=0, min_side=0, max_side=4), elements=st.binary(max_size=300)))
+def test_short_strings_are_exact(client, strings):
+    fetched = client.tensor(strings, "worker:0", "string").numpy()
+    assert np.shape(fetched) == strings.shape
+    assert np.asarray(fetched, object).tolist() == strings.tolist()
+
+
+@pytest.mark.parametrize("length", [2**16 - 1, 2**16, 2**16 + 1])
+def test_strings_are_never_cut(client, length):
+    strings = [b"\0", b"\xff" * length]
+    assert client.tensor(strings, "worker:0").numpy().tolist() == strings

@@ -142,3 +142,15 @@ def test_light_commands_load_nothing_heavy():
 
 def test_doctor():
     assert cli("doctor").stdout.count("  ok ") == 6
+
+
+def test_an_attached_client_asks_for_the_state_only_when_it_has_changed():
+    with up("-j", "worker=1", "--name", "watched") as (owner, _), Cluster.attach("watched") as cluster:
+        assert cluster.state is cluster.state
+        for _ in range(20):
+            with cluster.pause("worker:0"):
+                assert cluster.tasks["worker:0"].state == "paused"
+            assert cluster.tasks["worker:0"].state == "running"
+        owner.kill()
+        owner.wait()
+        assert cluster.state.stopped

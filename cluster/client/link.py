@@ -98,6 +98,17 @@ class Link:
         item = requests.show(requests.stored(address, self.device), dtype, self.device)
         return _array(self._send([item], timeout)[0], dtype, shape)
 
+    def fetch_strings(self, handle: Handle, shape: tuple[int, ...], longest: int, timeout: float) -> Array | None:
+        """None if one has more than `longest` bytes."""
+        answers = self._send(requests.show_strings(self._input(handle), self.device, longest), timeout)
+        lengths = _array(answers[0], DType.int32, (-1,)).tolist()
+        # The content is their lengths as varints, and then the strings end to end.
+        content = answers[1].tensor[0].tensor_content
+        if not all(0 <= length <= longest for length in lengths):
+            return None
+        edges = itertools.accumulate(lengths, initial=len(content) - sum(lengths))
+        return np.array([content[start:end] for start, end in itertools.pairwise(edges)], object).reshape(shape)
+
     def drop(self, address: Address) -> None:
         self.previews.pop(address, None)
         self._garbage.add(address)

@@ -56,6 +56,16 @@ def show_start(source: Fields, dtype: DType, device: str, scratch: Address) -> l
     ]
 
 
+def show_strings(source: Fields, device: str, longest: int) -> list[Fields]:
+    """The first item answers with their lengths, and the second with them, each cut after `longest` bytes."""
+    cut = bind("Substr", (DType.string, DType.int64, DType.int64))
+    bounds = [enclosed(np.array(bound, np.int64), DType.int64) for bound in (0, longest)]
+    return [
+        run(_ANSWER_WITH_VALUES, bind("StringLength", (DType.string,)), device, [source]),
+        run(_ANSWER_WITH_VALUES, cut, device, [source, *bounds]),
+    ]
+
+
 @functools.cache
 def _indices(*numbers: int) -> list[Fields]:
     return [enclosed(np.array([number], np.int64), DType.int64) for number in numbers]

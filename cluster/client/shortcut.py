@@ -6,6 +6,7 @@ which can wait, be cancelled and explain an error.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from cluster.client.link import Link
@@ -13,7 +14,7 @@ from cluster.client.requests import PREVIEW_BYTES
 from cluster.client.session import Session
 from cluster.client.tensor import Tensor
 from cluster.client.transfer import Value, fits_an_answer
-from cluster.native.dtypes import Array
+from cluster.native.dtypes import Array, DType
 from cluster.native.handles import ArrayHandle
 from cluster.native.library import NativeError
 from cluster.native.ops import BoundOp, effects
@@ -21,15 +22,22 @@ from cluster.native.shapes import foresee
 from cluster.topology.names import Device
 
 _PATIENCE_SECONDS = 0.02
+_MAX_STRINGS = 2**10
+_TEXT_BYTES = 2**17
 
 
 def fetch(session: Session, tensor: Tensor) -> Array | None:
-    if tensor.producer or not fits_an_answer(value := tensor.value):
+    if tensor.producer:
         return None
-    link = _link(session, value.device)
+    value = tensor.value
+    count = math.prod(value.shape)
+    is_text = value.dtype is DType.string and 0 < count <= _MAX_STRINGS
+    link = _link(session, value.device) if is_text or fits_an_answer(value) else None
     if not link or link.life != value.life:
         return None
     try:
+        if is_text:
+            return link.fetch_strings(value.handle, value.shape, _TEXT_BYTES // count, _PATIENCE_SECONDS)
         return link.fetch(value.handle, value.dtype, value.shape, _PATIENCE_SECONDS)
     except NativeError:
         return None

@@ -14,10 +14,14 @@ class Board:
     def __init__(self) -> None:
         self.state = ClusterState()
         self.changed = threading.Condition()
+        # Called at each change, before whoever waits for it goes on. They must not wait.
+        self.watchers: set[Callable[[], None]] = set()
 
     def publish(self, **changes: Any) -> None:
         with self.changed:
             self.state = dataclasses.replace(self.state, version=self.state.version + 1, **changes)
+            for watcher in list(self.watchers):
+                watcher()
             self.changed.notify_all()
 
     def wait_for(self, condition: Callable[[], object], timeout: float | None) -> bool:

@@ -82,6 +82,8 @@ def _answer(connection: Connection, owner: Owner, stop: Callable[[], None]) -> N
             if method == "shut_down":
                 stop()
                 return
+            if method == "watch":
+                _ring_at_changes(connection, owner)
             assert method in _QUERIES | _VERBS | _FOR_CLIENTS
             try:
                 result, error = getattr(owner, method)(*arguments), None
@@ -97,6 +99,26 @@ def _answer(connection: Connection, owner: Owner, stop: Callable[[], None]) -> N
         owner.dismiss_client(name)
 
 
+def _ring_at_changes(connection: Connection, owner: Owner) -> None:
+    """Sends a byte now, and one at each change of the state. Raises EOFError when the other end goes."""
+
+    def ring() -> None:
+        # If the buffer is full, the other end has been told already.
+        with contextlib.suppress(OSError):
+            bell.send(b"!", socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+
+    with socket.fromfd(connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as bell:
+        bell.settimeout(None)
+        owner.board.watchers.add(ring)
+        try:
+            ring()
+            while True:
+                connection.recv()
+        finally:
+            with owner.board.changed:
+                owner.board.watchers.remove(ring)
+
+
 class OwnerProxy:
     """Stands in for the Owner of a cluster that another process runs."""
 
@@ -106,6 +128,9 @@ class OwnerProxy:
         self._for_clients: list[Connection] = []
         self._clients_lock = threading.Lock()
         self._last_state = ClusterState()
+        self._bell: socket.socket | None = None
+        self._is_stale = True
+        self._state_lock = threading.Lock()
         self._is_closed = False
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
@@ -114,17 +139,38 @@ class OwnerProxy:
         return functools.partial(self._ask, method)
 
     def state(self) -> ClusterState:
-        return self._ask_state("state")
+        """Every call of a client needs it, so it is asked for only after the owner has rung."""
+        with self._state_lock:
+            self._is_stale |= self._has_rung()
+            if self._is_stale:
+                self._last_state, self._is_stale = self._ask_state("state"), False
+            return self._last_state
+
+    def _has_rung(self) -> bool:
+        """Also true while there is no bell to rely on."""
+        try:
+            if not self._bell:
+                self._bell = self._connect()
+                with Connection(os.dup(self._bell.fileno())) as asking:
+                    asking.send(("watch", ()))
+                    # After this first ring, no change goes unannounced.
+                    asking.poll(_QUERY_SECONDS)
+            self._bell.recv(2**16, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return False
+        except (OSError, EOFError):
+            pass
+        return True
 
     def await_change(self, version: int, timeout: float) -> ClusterState:
         return self._ask_state("await_change", version, timeout)
 
     def _ask_state(self, method: str, *arguments: object) -> ClusterState:
         try:
-            self._last_state = self._ask(method, *arguments)
+            state: ClusterState = self._ask(method, *arguments)
         except _GoneError:
-            self._last_state = dataclasses.replace(self._last_state, stopped=True)
-        return self._last_state
+            return dataclasses.replace(self._last_state, stopped=True)
+        return state
 
     def dismiss_client(self, name: str) -> None:
         with contextlib.suppress(_GoneError):
@@ -138,6 +184,8 @@ class OwnerProxy:
 
     def close(self) -> None:
         self._is_closed = True
+        if self._bell:
+            self._bell.close()
         while connections := self._idle or self._for_clients:
             connections.pop().close()
 
@@ -166,16 +214,19 @@ class OwnerProxy:
         return result
 
     def _take(self, pool: list[Connection]) -> Connection:
-        if self._is_closed:
-            raise EOFError
         with contextlib.suppress(IndexError):
             return pool.pop()
+        return Connection(self._connect().detach())
+
+    def _connect(self) -> socket.socket:
+        if self._is_closed:
+            raise EOFError
         with socket.socket(socket.AF_UNIX) as channel, registry.socket_path(self.name) as path:
             channel.settimeout(None)
             channel.connect(path)
             if not _peer_is_this_user(channel):
                 raise ClusterError(f"the socket of {self.name} belongs to another user")
-            return Connection(channel.detach())
+            return channel.dup()
 
 
 class _GoneError(ClusterError):
