@@ -1,5 +1,7 @@
 """With no fault in force ops go over a link, and otherwise through TensorFlow's client. Nobody may see a difference."""
 
+import contextlib
+import gc
 import os
 import signal
 import threading
@@ -12,7 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
-from support import MM, M, eventually, python, raises
+from support import MM, M, dequeue, eventually, new_queue, python, raises
 
 from cluster import RemoteError, protos
 from cluster.client import link as links
@@ -53,10 +55,10 @@ def sent(client, monkeypatch):
     return seen
 
 
-def is_held(link, address):
+def is_held(link, address, dtype=DType.float32):
     try:
         link._send(
-            [requests.run(-1, bind("Size", (DType.float32,)), link.device, [requests.stored(address, link.device)])],
+            [requests.run(-1, bind("Size", (dtype,)), link.device, [requests.stored(address, link.device)])],
             None,
         )
     except NativeError as error:
@@ -195,8 +197,7 @@ def test_dropped_tensors_are_freed_whatever_comes_next(running, client):
 
 def test_a_send_that_fails_leaves_no_receiver_waiting(client):
     tensor, link = client.tensor(1.0, "worker:0"), link_to(client, "worker:0")
-    lost = tensor.value._replace(handle=links._LinkHandle(link, Address(-(2**31), 0), DType.float32, ()))
-    lost.handle._link = type("Elsewhere", (), {"drop": lambda *_: None})()
+    lost = tensor.value._replace(handle=links._LinkHandle(link, Address(-(2**31), 0), DType.float32))
     # More often than the receiver has threads for requests.
     for _ in range(max(40, 2 * os.cpu_count())):
         with raises("INVALID_ARGUMENT"):
@@ -277,3 +278,63 @@ def test_short_strings_are_exact(client, strings):
 def test_strings_are_never_cut(client, length):
     strings = [b"\0", b"\xff" * length]
     assert client.tensor(strings, "worker:0").numpy().tolist() == strings
+
+
+@contextlib.contextmanager
+def held_back(client, value):
+    """An asynchronous block, and a tensor on worker:0 that gets its value when the block ends."""
+    queue = new_queue(client, "worker:0")
+    with client.options(asynchronous=True):
+        yield client.op("Cast", dequeue(client, queue), attrs={"DstT": "int32"})
+    with ThreadPoolExecutor() as pool:
+        pool.submit(client.op, "QueueEnqueueV2", queue, float(value)).result()
+
+
+def test_asynchronous_ops_share_requests(client, sent):
+    with held_back(client, 7) as total:
+        for number in range(300):
+            total = client.op("AddV2", total, number)
+    assert total.numpy() == 7 + sum(range(300))
+    assert len(sent) < 12
+
+
+STEPS = st.tuples(
+    st.sampled_from(["AddV2", "Sub", "FloorDiv", "cancel"]),
+    st.integers(0, 30),
+    st.integers(0, 30),
+    st.sampled_from(["worker:0"] * 4 + ["worker:1"]),
+)
+
+
+@settings(max_examples=60)
+@given(st.lists(STEPS, max_size=25))
+def test_in_a_shared_request_each_op_has_its_own_result_or_error(client, steps):
+    models = {"AddV2": lambda a, b: a + b, "Sub": lambda a, b: a - b, "FloorDiv": lambda a, b: a // b}
+    with held_back(client, 3) as first:
+        tensors, wanted = [first], [3]
+        for op_type, *picks, task in steps:
+            picks = [-1 - pick % len(tensors) for pick in picks]
+            values = [wanted[pick] for pick in picks]
+            tensors.append(client.op(op_type if op_type in models else "Mul", *[tensors[p] for p in picks], task=task))
+            if op_type == "cancel":
+                tensors[-1].cancel()
+            fails = op_type == "cancel" or None in values or (op_type == "FloorDiv" and not values[1])
+            wanted.append(None if fails else models[op_type](*values))
+    for tensor, value in zip(tensors, wanted, strict=True):
+        with raises("INVALID_ARGUMENT", "CANCELLED") if value is None else contextlib.nullcontext():
+            assert tensor.numpy() == value
+    with contextlib.suppress(RemoteError):
+        client.wait()
+
+
+def test_a_shared_request_that_fails_leaves_nothing_on_the_task(client, sent):
+    link = link_to(client, "worker:0")
+    with held_back(client, 0) as zero:
+        last = client.op("Neg", client.op("Div", client.op("Neg", client.op("Neg", zero)), zero))
+    with raises("INVALID_ARGUMENT", match="Div failed"):
+        last.numpy()
+    made = [item["operation"]["id"] for items in sent for item in items if "operation" in item]
+    del zero, last
+    gc.collect()
+    assert len(made) > 8
+    assert eventually(lambda: not any(is_held(link, Address(op_id, 0), DType.int32) for op_id in made))

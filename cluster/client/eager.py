@@ -41,10 +41,12 @@ class Eager:
         if device and device.task != self.session.name:
             check_size(literal.array.nbytes, "The value")
         local = self.own(literal)
-        upload = bind("Identity", (literal.element_type,))
-        if device and (values := shortcut.run(self.session, upload, device, [local], preview=False)):
+        if not device:
+            return local
+        upload = shortcut.Plan(bind("Identity", (literal.element_type,)), device, [local])
+        if values := shortcut.run(self.session, upload, preview=False):
             return Tensor(self, literal.element_type, device, values[0])
-        return self.copy(local, device) if device else local
+        return self.copy(local, device)
 
     def copy(self, tensor: Tensor, device: Device) -> Tensor:
         tensor = self._part(self.own(tensor), device)
@@ -70,9 +72,11 @@ class Eager:
     ) -> list[Tensor]:
         operands = flatten(inputs)
         device, tensors = self._place(op, operands, wanted)
-        if values := shortcut.run(self.session, op, device, tensors, preview=True):
+        plan = None if any(effects(op.type)) else shortcut.Plan(op, device, tensors)
+        if plan and (values := shortcut.run(self.session, plan, preview=True)):
             return [Tensor(self, value.dtype, device, value) for value in values]
         call = self._op_call(op, operands, device, tensors, lambda _, values: values)
+        call.plan = plan if self.session.options.asynchronous else None
         return self._outputs(call, op.outputs, [device] * len(op.outputs))
 
     def apply_and_fetch(self, op: BoundOp, inputs: Inputs) -> Array:
@@ -100,6 +104,10 @@ class Eager:
 
         def work(call: Call) -> Any:
             values = [self.usable(call, tensor) for tensor in tensors]
+            self._life_at(call, device)
+            plan, link = call.plan, self.session.dispatch(call).link_to(device)
+            if plan and link and (early := shortcut.run_ahead(self.session, link, plan)):
+                return early
             return then(call, self.execute(call, op, device, values, kept, cancellable=blocks or calls_function))
 
         here = tuple(dict.fromkeys([device.task, *_holders(tensors)])) if stateful else ()

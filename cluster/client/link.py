@@ -30,22 +30,60 @@ _FIRST_OP_ID, _LAST_OP_ID = -2, -(2**31) + 2**24
 
 
 class _LinkHandle(Handle):
-    def __init__(self, link: Link, address: Address, dtype: DType, shape: tuple[int, ...]) -> None:
+    """It has a shape, and a tensor to free, once its op is known to have run."""
+
+    known_shape: tuple[int, ...] | None = None
+
+    def __init__(self, link: Link, address: Address, dtype: DType) -> None:
         super().__init__()
-        self._address: Address = address
+        self.dtype = dtype
+        self.place = self._address = address
         self._link = link
-        self._dtype = dtype
-        self._shape = shape
 
     def __del__(self) -> None:
         super().__del__()
-        self._link.drop(self._address)
+        if self.known_shape is not None:
+            self._link.drop(self.place)
 
     def _make(self) -> int:
-        return addresses.borrow(self._link.context.pointer, self._address, self._dtype, self._shape, self._link.device)
+        return addresses.borrow(self._link.context.pointer, self.place, self.dtype, self.shape(), self._link.device)
 
     def shape(self) -> tuple[int, ...]:
-        return self._shape
+        assert self.known_shape is not None
+        return self.known_shape
+
+
+class Batch:
+    """Ops that go in one request. Until it is sent, their outputs serve only as inputs to later ones in it."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._items: list[requests.Fields] = []
+        self._outputs: list[list[_LinkHandle]] = []
+
+    def add(self, op: BoundOp, inputs: Sequence[Handle]) -> list[Handle]:
+        link, op_id = self._link, self._link.new_op_id()
+        self._items.append(requests.run(op_id, op, link.device, [link.as_input(handle) for handle in inputs]))
+        outputs = [_LinkHandle(link, Address(op_id, number), dtype) for number, dtype in enumerate(op.outputs)]
+        self._outputs.append(outputs)
+        return list(outputs)
+
+    def send(self, expected: Sequence[Spec] = (), timeout: float | None = None) -> None:
+        """With `expected`, what is known of the last op's outputs, the value of a single small one comes back too."""
+        link, last = self._link, self._outputs[-1]
+        made = [[handle.place for handle in outputs] for outputs in self._outputs]
+        fits = len(expected) == 1 and expected[0].fits(requests.PREVIEW_BYTES)
+        if fits:
+            self._items.append(requests.show(link.as_input(last[0]), last[0].dtype, link.device))
+        elif fits is None:
+            made.append([scratch := Address(link.new_op_id(), 0)])
+            self._items += requests.show_start(link.as_input(last[0]), last[0].dtype, link.device, scratch)
+        answers = link.free_then_send(self._items, made, timeout)
+        for outputs, answer in zip(self._outputs, answers, strict=False):
+            for handle, shape in zip(outputs, answer.shape, strict=True):
+                handle.known_shape = tuple([dim.size for dim in shape.dim])
+        if fits or (fits is None and Spec(last[0].dtype, last[0].shape()).fits(requests.PREVIEW_BYTES)):
+            link.previews[last[0].place] = _array(answers[-1 if fits else -2], last[0].dtype, last[0].shape())
 
 
 class Link:
@@ -70,26 +108,16 @@ class Link:
     def close(self) -> None:
         self._channel.close()
 
-    def execute(
-        self, op: BoundOp, inputs: Sequence[Handle], expected: Sequence[Spec] = (), timeout: float | None = None
-    ) -> list[Handle]:
-        """With `expected`, what is known of the outputs, the value of a single small one comes back too."""
+    def new_op_id(self) -> int:
         op_id = next(self._op_ids)
         self.is_spent |= op_id < _LAST_OP_ID
-        outputs = [Address(op_id, number) for number in range(len(op.outputs))]
-        items = [requests.run(op_id, op, self.device, [self._input(handle) for handle in inputs])]
-        made = [outputs]
-        fits = len(expected) == 1 and expected[0].fits(requests.PREVIEW_BYTES)
-        if fits:
-            items.append(requests.show(requests.stored(outputs[0], self.device), op.outputs[0], self.device))
-        elif fits is None:
-            made.append([scratch := Address(next(self._op_ids), 0)])
-            items += requests.show_start(requests.stored(outputs[0], self.device), op.outputs[0], self.device, scratch)
-        answers = self._free_then_send(items, made, timeout)
-        shapes = [tuple([dim.size for dim in shape.dim]) for shape in answers[0].shape]
-        if fits or (fits is None and Spec(op.outputs[0], shapes[0]).fits(requests.PREVIEW_BYTES)):
-            self.previews[outputs[0]] = _array(answers[1 if fits else 2], op.outputs[0], shapes[0])
-        return [_LinkHandle(self, *output) for output in zip(outputs, op.outputs, shapes, strict=True)]
+        return op_id
+
+    def execute(self, op: BoundOp, inputs: Sequence[Handle], expected: Sequence[Spec] = ()) -> list[Handle]:
+        batch = Batch(self)
+        outputs = batch.add(op, inputs)
+        batch.send(expected)
+        return outputs
 
     def fetch(self, handle: Handle, dtype: DType, shape: tuple[int, ...], timeout: float | None = None) -> Array:
         address = handle.address(self.context.pointer)
@@ -100,7 +128,7 @@ class Link:
 
     def fetch_strings(self, handle: Handle, shape: tuple[int, ...], longest: int, timeout: float) -> Array | None:
         """None if one has more than `longest` bytes."""
-        answers = self._send(requests.show_strings(self._input(handle), self.device, longest), timeout)
+        answers = self._send(requests.show_strings(self.as_input(handle), self.device, longest), timeout)
         lengths = _array(answers[0], DType.int32, (-1,)).tolist()
         # The content is their lengths as varints, and then the strings end to end.
         content = answers[1].tensor[0].tensor_content
@@ -113,12 +141,12 @@ class Link:
         self.previews.pop(address, None)
         self._garbage.add(address)
 
-    def _input(self, handle: Handle) -> requests.Fields:
+    def as_input(self, handle: Handle) -> requests.Fields:
         if isinstance(handle, ArrayHandle):
             return requests.enclosed(handle.array, handle.dtype)
         return requests.stored(handle.address(self.context.pointer), self.device)
 
-    def _free_then_send(
+    def free_then_send(
         self, items: list[requests.Fields], made: Sequence[Sequence[Address]], timeout: float | None
     ) -> Sequence[protos.Proto]:
         # Ahead of the op, which may want their memory, or copy a variable that one of them still shares.

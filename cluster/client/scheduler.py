@@ -6,16 +6,20 @@ every call a deadline, and lets Ctrl-C through.
 
 from __future__ import annotations
 
+import itertools
 import os
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from cluster.client.link import Link
 from cluster.errors import Code, RemoteError
 from cluster.native.context import Cancellation
 from cluster.topology.names import TaskName
+
+if TYPE_CHECKING:
+    from cluster.client.link import Link
+    from cluster.client.shortcut import Plan
 
 _PURE_CALLS_AT_ONCE = 2
 
@@ -34,6 +38,7 @@ class Call:
     result: Any = None
     error: BaseException | None = None
     cancellation: Cancellation | None = None
+    plan: Plan | None = None
     # Whether its result shows state. If not, a write before it that failed is no reason to fail it too.
     reads = True
     is_done = is_settled = is_started = is_committed = is_asynchronous = is_throttled = False
@@ -158,9 +163,10 @@ class Scheduler:
             if call.is_started:
                 self._settle(call)
 
-    def snapshot(self) -> list[Call]:
+    def snapshot(self, limit: int | None = None) -> list[Call]:
+        """Unsettled calls, the oldest first."""
         with self._lock:
-            return list(self.unsettled)
+            return list(itertools.islice(self.unsettled, limit))
 
     def oldest(self) -> Call | None:
         with self._lock:
@@ -186,7 +192,7 @@ class Scheduler:
             # The frames would keep the call's inputs alive on their tasks.
             error = raised.with_traceback(None)
             error.__context__ = None
-        call.work, call.needs = None, ()
+        call.work, call.plan, call.needs = None, None, ()
 
         def finish() -> None:
             with self._lock:

@@ -48,14 +48,14 @@ class Fetchable:
 class Tensor(Fetchable):
     """Frees its memory on the task when it is dropped. An asynchronous one may not be computed yet."""
 
-    __slots__ = ("_index", "_placement", "_source", "element_type", "engine")
+    __slots__ = ("_placement", "_source", "element_type", "engine", "index")
 
     def __init__(self, engine: Eager, dtype: DType, placement: Device | None, source: Call | Value, index: int = 0):
         self.engine = engine
         self.element_type = dtype
         self._placement = placement
         self._source = source
-        self._index = index
+        self.index = index
 
     @property
     def client(self) -> Client:
@@ -70,14 +70,14 @@ class Tensor(Fetchable):
         if not source.is_done or source.error:
             return source
         # Letting go of the call lets go of its other outputs.
-        self._source = source.result[self._index]
+        self._source = source.result[self.index]
         return None
 
     @property
     def value(self) -> Value:
         source = self._source
         if isinstance(source, Call):
-            source = self._source = self.engine.session.result(source)[self._index]
+            source = self._source = self.engine.session.result(source)[self.index]
         assert isinstance(source, Value)
         return source
 
