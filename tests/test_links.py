@@ -338,3 +338,19 @@ def test_a_shared_request_that_fails_leaves_nothing_on_the_task(client, sent):
     gc.collect()
     assert len(made) > 8
     assert eventually(lambda: not any(is_held(link, Address(op_id, 0), DType.int32) for op_id in made))
+
+
+def test_removing_a_proxied_task_logs_nothing():
+    done = python("""
+        import time
+        from cluster import Cluster
+
+        with Cluster({"worker": 1}, network="proxied") as c:
+            client = c.connect()
+            for _ in range(3):
+                task = c.add("worker")
+                kept = client.op("Neg", 1, task=task)
+                c.remove(task)
+                time.sleep(0.05)
+    """)
+    assert "goaway" not in done.stderr.lower()

@@ -95,6 +95,9 @@ class Proxy:
     async def unlisten(self, address: str) -> None:
         self._peers.pop(address, None)
         if server := self._servers.pop(address, None):
+            # Stopping alone says goodbye with an error, which gRPC logs in the process of each client.
+            host = address.rpartition(":")[0]
+            sever(_port_of(address), lambda own: bool(own.getpeername()) and own.getsockname()[0].endswith(host))
             await server.stop(None)
 
     async def open_gateway(self, identity: Identity) -> int:
