@@ -1,6 +1,8 @@
 import os
 import signal
 import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -168,3 +170,16 @@ def test_in_process_pause_is_refused(start, in_process):
         pytest.skip("runs in the in-process batch")
     with pytest.raises(ConfigError, match="threads of this very process"):
         start().pause("worker:0")
+
+
+def test_many_copies_both_ways_at_once_do_not_deadlock(start):
+    client = start({"worker": 3}).connect(timeout=40)
+    tensors = [client.tensor(number, f"worker:{number}") for number in range(3)]
+    together = threading.Barrier(120)
+
+    def copy(number):
+        together.wait()
+        return [tensors[number % 3].to(f"worker:{(number + step) % 3}").numpy() for step in (1, 2)]
+
+    with ThreadPoolExecutor(120) as pool:
+        assert list(pool.map(copy, range(120))) == [[number % 3] * 2 for number in range(120)]

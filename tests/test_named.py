@@ -151,6 +151,12 @@ def test_an_attached_client_asks_for_the_state_only_when_it_has_changed():
             with cluster.pause("worker:0"):
                 assert cluster.tasks["worker:0"].state == "paused"
             assert cluster.tasks["worker:0"].state == "running"
+        with cluster.pause("worker:0"):
+            cluster.undo()
+            if not (child := os.fork()):
+                os._exit(cluster.tasks["worker:0"].state != "running")
+            assert os.waitpid(child, 0)[1] == 0
+            assert cluster.tasks["worker:0"].state == "running"
         owner.kill()
         owner.wait()
         assert cluster.state.stopped

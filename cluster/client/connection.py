@@ -13,7 +13,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from cluster import protos
-from cluster.client.link import Link
+from cluster.client.courier import Courier
 from cluster.client.view import ClusterView
 from cluster.errors import Code, RemoteError
 from cluster.native import addresses
@@ -42,6 +42,7 @@ class _Member(NamedTuple):
     life: int
     advertised: str
     address: str
+    process: tuple[str | None, int | None]
 
 
 class Connection:
@@ -59,8 +60,8 @@ class Connection:
         self._scope: Collection[TaskName] | None = None
         self._is_current = False
         self._lock = threading.Lock()
-        self._links: dict[int, Link] = {}
-        self._links_lock = threading.Lock()
+        self.couriers: dict[int, Courier] = {}
+        self._couriers_lock = threading.Lock()
 
     def open(self, view: ClusterView, scope: Collection[TaskName] | None) -> None:
         """`scope` narrows the tasks that the context is told about."""
@@ -91,21 +92,21 @@ class Connection:
     def has_joined(self, state: ClusterState, task: TaskName) -> bool:
         return task in self.joined and self.joined[task].life == state.tasks[task].life
 
-    def link(self, state: ClusterState, task: TaskName) -> Link | None:
+    def courier(self, state: ClusterState, task: TaskName) -> Courier | None:
         """The short way to a task. There is none under a fault, so that each transfer is an RPC which it can hit."""
         if not state.is_calm_for(task) or not addresses.are_available():
             return None
-        with self._links_lock:
+        with self._couriers_lock:
             if not self.has_joined(state, task):
                 return None
             member = self.joined[task]
-            if member.life not in self._links:
-                self._links[member.life] = Link(self.context, task, member.life, member.address, state.is_direct)
-            return None if self._links[member.life].is_spent else self._links[member.life]
+            if member.life not in self.couriers:
+                self.couriers[member.life] = Courier(self.context, state.tasks[task], member.address, state.is_direct)
+            return None if self.couriers[member.life].is_spent else self.couriers[member.life]
 
     def forget_previews(self, task: TaskName) -> None:
-        if (member := self.joined.get(task)) and (link := self._links.get(member.life)):
-            link.previews.clear()
+        if (member := self.joined.get(task)) and (courier := self.couriers.get(member.life)):
+            courier.previews.clear()
 
     def blocker(self, state: ClusterState) -> str | None:
         """Why the context cannot be updated now. An update that misses a live task would wipe that task."""
@@ -158,8 +159,8 @@ class Connection:
             if not self.context.is_alive(task.path):
                 raise NativeError(Code.UNAVAILABLE, f"{task} does not answer")
         for task in self._newcomers(state):
-            advertised = state.tasks[task].address
-            members[task] = _Member(state.tasks[task].life, advertised, _fresh_spelling(advertised, state))
+            new = state.tasks[task]
+            members[task] = _Member(new.life, new.address, _fresh_spelling(new.address, state), (new.host, new.pid))
         dialled = {task: member.address for task, member in members.items()} | {self.settings.name: self._address}
         server_def = definitions.server_def(dialled, self.settings.name, self._config)
         server_def.port = self._keeper.port
@@ -171,11 +172,11 @@ class Connection:
             self.context.set_server_def(server_def.SerializeToString())
             view.route_client(self.settings.name, self._keeper.port, self.context.id)
         self.incarnations = self.context.devices()
-        with self._links_lock:
+        with self._couriers_lock:
             self.joined, self.server_def, self._is_current = members, server_def, True
-            ended = [self._links.pop(life) for life in self._links.keys() - {m.life for m in members.values()}]
-        for link in ended:
-            link.close()
+            ended = [self.couriers.pop(life) for life in self.couriers.keys() - {m.life for m in members.values()}]
+        for courier in ended:
+            courier.close()
 
 
 def _fresh_spelling(address: str, state: ClusterState) -> str:

@@ -1,4 +1,4 @@
-"""Chooses, for each op of one call, between a task's link and TensorFlow's client."""
+"""Chooses, for each op of one call, between a task's courier and TensorFlow's client."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from cluster.client.connection import Connection
-from cluster.client.link import Link
+from cluster.client.courier import Courier
 from cluster.native.dtypes import OPAQUE
 from cluster.native.handles import Handle
 from cluster.native.ops import BoundOp
@@ -14,23 +14,23 @@ from cluster.topology.names import Device, TaskName
 
 
 class Dispatch(NamedTuple):
-    """`links` has the tasks for which this call may take the short way."""
+    """`couriers` has the tasks for which this call may take the short way."""
 
     connection: Connection
-    links: Mapping[TaskName, Link]
+    couriers: Mapping[TaskName, Courier]
 
     @property
     def home(self) -> Device:
         return Device(self.connection.settings.name)
 
-    def link_to(self, device: Device) -> Link | None:
-        return self.links.get(device.task) if device.unit == "CPU:0" else None
+    def courier_to(self, device: Device) -> Courier | None:
+        return self.couriers.get(device.task) if device.unit == "CPU:0" else None
 
-    def link_for(self, op: BoundOp, device: Device) -> Link | None:
+    def courier_for(self, op: BoundOp, device: Device) -> Courier | None:
         # TensorFlow's client notes what a resource holds, for functions to use, and frees a lock without delay.
-        return self.link_to(device) if OPAQUE.isdisjoint(op.outputs) else None
+        return self.courier_to(device) if OPAQUE.isdisjoint(op.outputs) else None
 
     def execute(self, op: BoundOp, device: Device, inputs: Sequence[Handle]) -> list[Handle]:
-        if link := self.link_for(op, device):
-            return link.execute(op, inputs)
+        if courier := self.courier_for(op, device):
+            return courier.execute(op, inputs)
         return self.connection.context.execute(op.type, device.path, inputs, op.attrs, len(op.outputs))

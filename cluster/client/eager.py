@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
-from cluster.client import shortcut
+from cluster.client import lookahead
 from cluster.client.arguments import Inputs, Literal, Operand, flatten, place
 from cluster.client.function_graph import FunctionGraph
 from cluster.client.scheduler import Call
@@ -15,7 +15,7 @@ from cluster.client.transfer import Value, check_size, download, move
 from cluster.errors import CallError, Code, RemoteError
 from cluster.native.dtypes import Array, DType
 from cluster.native.handles import ArrayHandle, Handle, from_array
-from cluster.native.ops import BoundOp, bind, effects
+from cluster.native.ops import BoundOp, effects
 from cluster.native.shapes import Spec, foresee
 from cluster.topology.names import Device, TaskName
 
@@ -41,12 +41,7 @@ class Eager:
         if device and device.task != self.session.name:
             check_size(literal.array.nbytes, "The value")
         local = self.own(literal)
-        if not device:
-            return local
-        upload = shortcut.Plan(bind("Identity", (literal.element_type,)), device, [local])
-        if values := shortcut.run(self.session, upload, preview=False):
-            return Tensor(self, literal.element_type, device, values[0])
-        return self.copy(local, device)
+        return self.copy(local, device) if device else local
 
     def copy(self, tensor: Tensor, device: Device) -> Tensor:
         tensor = self._part(self.own(tensor), device)
@@ -60,7 +55,7 @@ class Eager:
     def fetch(self, tensor: Tensor) -> Array:
         tensor = self._part(self.own(tensor), None)
         self._check_readable(tensor.element_type)
-        if (fetched := shortcut.fetch(self.session, tensor)) is not None:
+        if not tensor.producer and (fetched := self.session.take_preview(tensor.value)) is not None:
             return fetched
         with self.session.options:
             call = self.new_call("Fetching", tensor.placement, [tensor], lambda call: self.download(call, tensor.value))
@@ -70,50 +65,39 @@ class Eager:
     def apply(
         self, op: BoundOp, inputs: Inputs, wanted: Device | None, name: str | None, known: Sequence[Spec] = ()
     ) -> list[Tensor]:
-        operands = flatten(inputs)
-        device, tensors = self._place(op, operands, wanted)
-        plan = None if any(effects(op.type)) else shortcut.Plan(op, device, tensors)
-        if plan and (values := shortcut.run(self.session, plan, preview=True)):
-            return [Tensor(self, value.dtype, device, value) for value in values]
-        call = self._op_call(op, operands, device, tensors, lambda _, values: values)
-        call.plan = plan if self.session.options.asynchronous else None
+        call, device = self._op_call(op, inputs, wanted)
         return self._outputs(call, op.outputs, [device] * len(op.outputs))
 
     def apply_and_fetch(self, op: BoundOp, inputs: Inputs) -> Array:
-        operands = flatten(inputs)
-        device, tensors = self._place(op, operands, None)
-        call = self._op_call(op, operands, device, tensors, lambda call, values: self.download(call, values[0]))
+        call, _ = self._op_call(op, inputs, None, fetch=True)
         array: Array = self.session.perform(call)
         return array
 
-    def _place(self, op: BoundOp, operands: Sequence[Operand], wanted: Device | None) -> tuple[Device, list[Tensor]]:
+    def _op_call(self, op: BoundOp, inputs: Inputs, wanted: Device | None, fetch: bool = False) -> tuple[Call, Device]:
+        operands = flatten(inputs)
         device = place(op, operands, wanted, self.session.name) or self.session.home
-        return device, [self._part(self.own(operand), device) for operand in operands]
-
-    def _op_call(
-        self,
-        op: BoundOp,
-        operands: Sequence[Operand],
-        device: Device,
-        tensors: Sequence[Tensor],
-        then: Callable[[Call, list[Value]], Any],
-    ) -> Call:
+        tensors = [self._part(self.own(operand), device) for operand in operands]
         stays = self.session.connection.settings.explicit_placement
         stateful, writes, blocks, calls_function = effects(op.type)
         kept = {index for index, operand in enumerate(operands) if operand is tensors[index]} if stays else ()
 
         def work(call: Call) -> Any:
             values = [self.usable(call, tensor) for tensor in tensors]
-            self._life_at(call, device)
-            plan, link = call.plan, self.session.dispatch(call).link_to(device)
-            if plan and link and (early := shortcut.run_ahead(self.session, link, plan)):
-                return early
-            return then(call, self.execute(call, op, device, values, kept, cancellable=blocks or calls_function))
+            outputs = self._look_ahead(call, plan) if (plan := call.plan) else None
+            outputs = outputs or self.execute(call, op, device, values, kept, cancellable=blocks or calls_function)
+            return self.download(call, outputs[0]) if fetch else outputs
 
         here = tuple(dict.fromkeys([device.task, *_holders(tensors)])) if stateful else ()
         call = self.new_call(op.type, device, tensors, work, here, here if writes else (), blocks)
         call.reads = bool(op.outputs)
-        return call
+        if self.session.options.asynchronous and not (stateful or blocks or calls_function or fetch):
+            call.plan = lookahead.Plan(op, device, tensors)
+        return call, device
+
+    def _look_ahead(self, call: Call, plan: lookahead.Plan) -> list[Value] | None:
+        self._life_at(call, plan.device)
+        courier = self.session.dispatch(call).courier_to(plan.device)
+        return lookahead.run(self.session, courier, plan) if courier else None
 
     def execute(
         self,
@@ -128,17 +112,17 @@ class Eager:
         life = self._life_at(call, device)
         away = [index for index, value in enumerate(inputs) if value.device.task != device.task]
         movable = [index for index in away if inputs[index].dtype is not DType.resource and index not in kept]
-        link = None if cancellable or away != movable else self.session.dispatch(call).link_for(op, device)
+        courier = None if cancellable or away != movable else self.session.dispatch(call).courier_for(op, device)
         # TensorFlow's client refuses shapes that cannot work, some of which would crash a kernel. It is left to do so.
-        expected = foresee(op, tuple([value.shape for value in inputs])) if link else None
+        expected = foresee(op, tuple([value.shape for value in inputs])) if courier else None
         handles = [value.handle for value in inputs]
         for index in movable:
             if expected is None or not isinstance(handles[index], ArrayHandle) or len(movable) > _MAX_ENCLOSED_INPUTS:
                 handles[index] = self._bring(call, inputs[index], device, commit=False).handle
         call.focus = device.task
         cancellation = self.session.scheduler.commit(call, cancellable)
-        if link and expected is not None:
-            outputs = link.execute(op, handles, expected)
+        if courier and expected is not None:
+            outputs = courier.execute(op, handles, expected)
         else:
             outputs = self._context.execute(op.type, device.path, handles, op.attrs, len(op.outputs), cancellation)
         return [Value(h, dtype, h.shape(), device, life) for h, dtype in zip(outputs, op.outputs, strict=True)]

@@ -1,4 +1,4 @@
-"""Frees the tensors that a link made: with its next request, or soon if none comes."""
+"""Frees the tensors that a courier made: with its next request, or soon if none comes."""
 
 from __future__ import annotations
 
@@ -23,31 +23,26 @@ class Garbage:
         self._free = free
         self._dropped: list[Address] = []
         self._doubtful: list[Sequence[Address]] = []
-        self._awaits_sweep = False
+        # A finalizer may run after Python has emptied this module.
+        self._due = _sweeper.due
         _sweeper.start()
 
     def add(self, address: Address) -> None:
         """Takes no lock, so that a finalizer may call it."""
         self._dropped.append(address)
-        self._want_sweep()
+        self._due.put(self)
 
     def add_doubtful(self, groups: Iterable[Sequence[Address]]) -> None:
         """Each is on the task wholly or not at all. A tensor that is not there fails its request, so they go alone."""
         self._doubtful.extend(groups)
-        self._want_sweep()
+        self._due.put(self)
 
     def take(self) -> list[Address]:
         return _drain(self._dropped)
 
     def sweep(self) -> None:
-        self._awaits_sweep = False
         for group in filter(None, (self.take(), *_drain(self._doubtful))):
             self._free(group)
-
-    def _want_sweep(self) -> None:
-        if not self._awaits_sweep:
-            self._awaits_sweep = True
-            _sweeper.due.put(self)
 
 
 def _drain(shared: list[_Item]) -> list[_Item]:
@@ -74,7 +69,7 @@ class _Sweeper:
     def _run(self) -> None:
         while first := self.due.get():
             time.sleep(_SWEEP_SECONDS)
-            for garbage in [first, *(self.due.get() for _ in range(self.due.qsize()))]:
+            for garbage in {first, *(self.due.get() for _ in range(self.due.qsize()))}:
                 garbage.sweep()
 
 

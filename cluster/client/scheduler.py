@@ -18,8 +18,8 @@ from cluster.native.context import Cancellation
 from cluster.topology.names import TaskName
 
 if TYPE_CHECKING:
-    from cluster.client.link import Link
-    from cluster.client.shortcut import Plan
+    from cluster.client.courier import Courier
+    from cluster.client.lookahead import Plan
 
 _PURE_CALLS_AT_ONCE = 2
 
@@ -64,7 +64,7 @@ class Call:
         # The task that the call is dealing with at the moment, and the lives that it found its tasks in.
         self.focus = tasks[0]
         self.lives: dict[TaskName, int] = {}
-        self.links: dict[TaskName, Link] = {}
+        self.couriers: dict[TaskName, Courier] = {}
         self.may_stall = blocks
         self.lanes: list[Hashable] = []
         self.followers: list[Call] = []

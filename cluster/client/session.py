@@ -20,6 +20,7 @@ from cluster.client.scheduler import Call, Scheduler, in_background
 from cluster.client.transfer import Value
 from cluster.client.view import ClusterView
 from cluster.errors import CallError, Code, RemoteError
+from cluster.native.dtypes import Array
 from cluster.native.library import NativeError
 from cluster.topology.names import Device, TaskName
 from cluster.topology.state import ClusterState, State
@@ -227,12 +228,24 @@ class Session:
             if state.tasks[task].state is State.DEAD or not self.connection.has_joined(state, task):
                 raise diagnosis.unreachable(state, self.connection, task)
             call.lives[task] = state.tasks[task].life
-            if link := self.connection.link(state, task):
-                call.links[task] = link
+            if courier := self.connection.courier(state, task):
+                call.couriers[task] = courier
         return call.lives[task]
 
+    def take_preview(self, value: Value) -> Array | None:
+        """The value that came with its op's answer, unless fetching it now might end otherwise. Sends nothing."""
+        if (
+            self.is_closed
+            or not (courier := self.connection.couriers.get(value.life))
+            or not courier.has_preview(value.handle)
+        ):
+            return None
+        state, task = self.view.state(), value.device.task
+        is_there = state.is_calm_for(task) and state.tasks[task].life == value.life
+        return courier.take_preview(value.handle) if is_there else None
+
     def dispatch(self, call: Call) -> Dispatch:
-        return Dispatch(self.connection, call.links)
+        return Dispatch(self.connection, call.couriers)
 
     def check_alive(self, call: Call, value: Value) -> None:
         """TensorFlow must never get a handle whose task is gone: it may crash, hang, or give an empty tensor."""

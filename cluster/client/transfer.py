@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cluster.client.courier import Courier
 from cluster.client.dispatch import Dispatch
-from cluster.client.link import Link
 from cluster.client.scheduler import in_background
+from cluster.client.turns import receiving_turn
 from cluster.errors import CallError, Code
 from cluster.native.dtypes import Array, DType, byte_size
 from cluster.native.handles import ArrayHandle, Handle, from_array
@@ -25,6 +26,7 @@ from cluster.topology.names import Device
 MAX_BYTES = 2**31 - 2**16
 # Up to here a value rides in a request or its answer. A larger one is pulled, which costs an RPC and saves copies.
 _INLINE_BYTES = 256 * 2**10
+_INLINE_STRINGS, _INLINE_TEXT_BYTES = 2**10, 2**17
 # Up to here the receiver asks while the sender is being told to send. Past it, that gains nothing.
 _OVERLAP_BYTES = 2 * 2**20
 # From this size on, glibc maps fresh pages for every buffer.
@@ -74,7 +76,7 @@ def _size(dispatch: Dispatch, value: Value) -> int:
 def move(dispatch: Dispatch, value: Value, target: Device) -> Handle:
     if value.device == target:
         return value.handle
-    if value.device.task == target.task or (isinstance(value.handle, ArrayHandle) and dispatch.link_to(target)):
+    if value.device.task == target.task or (isinstance(value.handle, ArrayHandle) and dispatch.courier_to(target)):
         return dispatch.execute(bind("Identity", (value.dtype,)), target, [value.handle])[0]
     if value.dtype is DType.resource:
         raise CallError(f"The resource on {value.device.task} cannot move to {target.task}. Use it where it lives.")
@@ -89,15 +91,21 @@ def download(dispatch: Dispatch, value: Value) -> Array:
     """The value, in an array that is the caller's alone."""
     if value.device == dispatch.home:
         return value.handle.view(value.dtype, value.shape).copy()
-    if fits_an_answer(value) and (link := dispatch.link_to(value.device)):
-        return link.fetch(value.handle, value.dtype, value.shape)
+    if (courier := dispatch.courier_to(value.device)) and (
+        answer := _download_in_an_answer(courier, value)
+    ) is not None:
+        return answer
     if value.dtype.is_plain and value.byte_size >= _PIECES_FROM_BYTES and math.prod(value.shape) < 2**31:
         return _download_in_pieces(dispatch, value)
     return move(dispatch, value, dispatch.home).view(value.dtype, value.shape)
 
 
-def fits_an_answer(value: Value) -> bool:
-    return value.dtype.is_plain and value.byte_size <= _INLINE_BYTES
+def _download_in_an_answer(courier: Courier, value: Value) -> Array | None:
+    if value.dtype.is_plain and value.byte_size <= _INLINE_BYTES:
+        return courier.fetch(value.handle, value.dtype, value.shape)
+    if value.dtype is DType.string and 0 < (count := math.prod(value.shape)) <= _INLINE_STRINGS:
+        return courier.fetch_strings(value.handle, value.shape, longest=_INLINE_TEXT_BYTES // count)
+    return None
 
 
 def _download_in_pieces(dispatch: Dispatch, value: Value) -> Array:
@@ -110,7 +118,7 @@ def _download_in_pieces(dispatch: Dispatch, value: Value) -> Array:
     def run(op_type: str, tensor: Handle, *numbers: object, **attrs: int) -> list[Handle]:
         op = bind(op_type, (value.dtype, *[DType.int32] * len(numbers)), encode_attrs(op_type, attrs))
         inputs = [from_array(context.pointer, np.array(number, np.int32), DType.int32) for number in numbers]
-        if not dispatch.link_to(value.device):
+        if not dispatch.courier_to(value.device):
             inputs = [context.copy(handle, value.device.path) for handle in inputs]
         return dispatch.execute(op, value.device, [tensor, *inputs])
 
@@ -145,12 +153,17 @@ def _over_wire(dispatch: Dispatch, value: Value, target: Device) -> Handle:
         wire = b"tfcluster_%d" % next(_wire_numbers)
     source = value.device.path
     send, receive = _wire_ops(wire, source, dispatch.connection.incarnations[source], target.path, value.dtype)
-    link = dispatch.link_to(value.device)
-    # Never cancelled: the sender would abort every later transfer of this client.
-    pull = functools.partial(dispatch.execute, receive, target, ())
-    if link and link.is_direct and value.dtype.is_plain and value.byte_size <= _OVERLAP_BYTES:
+    courier = dispatch.courier_to(value.device)
+
+    def pull() -> list[Handle]:
+        # Never cancelled: the sender would abort every later transfer of this client.
+        receiver = dispatch.connection.joined.get(target.task)
+        with receiving_turn(receiver.process, value.life) if receiver else contextlib.nullcontext():
+            return dispatch.execute(receive, target, ())
+
+    if courier and courier.is_direct and value.dtype.is_plain and value.byte_size <= _OVERLAP_BYTES:
         receiving = in_background(pull)
-        _send_to_waiting_receiver(link, send, value)
+        _send_to_waiting_receiver(courier, send, value)
         received: list[Handle] = receiving.outcome()
     else:
         dispatch.execute(send, value.device, [value.handle])
@@ -160,13 +173,13 @@ def _over_wire(dispatch: Dispatch, value: Value, target: Device) -> Handle:
     return received[0]
 
 
-def _send_to_waiting_receiver(link: Link, send: BoundOp, value: Value) -> None:
+def _send_to_waiting_receiver(courier: Courier, send: BoundOp, value: Value) -> None:
     try:
-        link.execute(send, [value.handle])
+        courier.execute(send, [value.handle])
     except NativeError:
         # It would hold a thread of its task for good. Behind a proxy, a partition could stop this too.
-        nothing = ArrayHandle(link.context.pointer, np.empty(0, value.dtype.numpy), value.dtype)
-        in_background(lambda: link.execute(send, [nothing]))
+        nothing = ArrayHandle(courier.context.pointer, np.empty(0, value.dtype.numpy), value.dtype)
+        in_background(lambda: courier.execute(send, [nothing]))
         raise
 
 

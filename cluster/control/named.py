@@ -129,7 +129,9 @@ class OwnerProxy:
         self._clients_lock = threading.Lock()
         self._last_state = ClusterState()
         self._bell: socket.socket | None = None
-        self._is_stale = True
+        self._pid = os.getpid()
+        self._rings = 0
+        self._rings_answered = -1
         self._state_lock = threading.Lock()
         self._is_closed = False
 
@@ -141,26 +143,38 @@ class OwnerProxy:
     def state(self) -> ClusterState:
         """Every call of a client needs it, so it is asked for only after the owner has rung."""
         with self._state_lock:
-            self._is_stale |= self._has_rung()
-            if self._is_stale:
-                self._last_state, self._is_stale = self._ask_state("state"), False
-            return self._last_state
+            self._listen()
+            if (rings := self._rings) == self._rings_answered:
+                return self._last_state
+        state = self._ask_state("state")
+        with self._state_lock:
+            if rings == self._rings and not state.stopped:
+                self._last_state, self._rings_answered = state, rings
+        return state
 
-    def _has_rung(self) -> bool:
-        """Also true while there is no bell to rely on."""
+    def _listen(self) -> None:
+        """Counts a ring too whenever there is no bell to rely on, as in a forked copy of this process."""
         try:
+            if os.getpid() != self._pid:
+                raise EOFError
             if not self._bell:
-                self._bell = self._connect()
-                with Connection(os.dup(self._bell.fileno())) as asking:
-                    asking.send(("watch", ()))
-                    # After this first ring, no change goes unannounced.
-                    asking.poll(_QUERY_SECONDS)
+                self._bell = self._hang_bell()
+            self._bell.recv(1, socket.MSG_DONTWAIT | socket.MSG_PEEK)
+            # Counted before it is taken, so that Ctrl-C cannot lose it.
+            self._rings += 1
             self._bell.recv(2**16, socket.MSG_DONTWAIT)
         except BlockingIOError:
-            return False
-        except (OSError, EOFError):
             pass
-        return True
+        except (OSError, EOFError):
+            self._rings += 1
+
+    def _hang_bell(self) -> socket.socket:
+        bell = self._connect()
+        with Connection(os.dup(bell.fileno())) as asking:
+            asking.send(("watch", ()))
+            # After this first ring, no change goes unannounced.
+            asking.poll(_QUERY_SECONDS)
+        return bell
 
     def await_change(self, version: int, timeout: float) -> ClusterState:
         return self._ask_state("await_change", version, timeout)

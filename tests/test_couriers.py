@@ -1,4 +1,4 @@
-"""With no fault in force ops go over a link, and otherwise through TensorFlow's client. Nobody may see a difference."""
+"""With no fault in force ops go over a courier, and otherwise through TensorFlow's client. Nobody may see a difference."""
 
 import contextlib
 import gc
@@ -17,7 +17,7 @@ from hypothesis.extra import numpy as arrays
 from support import MM, M, dequeue, eventually, new_queue, python, raises
 
 from cluster import RemoteError, protos
-from cluster.client import link as links
+from cluster.client import courier as couriers
 from cluster.client import requests
 from cluster.native import addresses
 from cluster.native.addresses import Address
@@ -27,7 +27,7 @@ from cluster.native.ops import bind
 from cluster.network import messages
 from cluster.topology.names import TaskName
 
-pytestmark = pytest.mark.skipif(not addresses.are_available(), reason="this build of TensorFlow has no links")
+pytestmark = pytest.mark.skipif(not addresses.are_available(), reason="this build of TensorFlow has no couriers")
 PLAIN = [dtype for dtype in DType if dtype.is_plain]
 
 
@@ -42,24 +42,23 @@ def client(running):
     return running.connect()
 
 
-def link_to(client, task):
-    return client.session.connection.link(client.session.view.state(), TaskName(task))
+def courier_to(client, task):
+    return client.session.connection.courier(client.session.view.state(), TaskName(task))
 
 
 @pytest.fixture
 def sent(client, monkeypatch):
-    """The items of each request that worker:0's link waits for."""
-    link, seen = link_to(client, "worker:0"), []
-    send = link._send
-    monkeypatch.setattr(link, "_send", lambda items, timeout: seen.append(items) or send(items, None))
+    """The items of each request that worker:0's courier waits for."""
+    courier, seen = courier_to(client, "worker:0"), []
+    send = courier._send
+    monkeypatch.setattr(courier, "_send", lambda items: seen.append(items) or send(items))
     return seen
 
 
-def is_held(link, address, dtype=DType.float32):
+def is_held(courier, address, dtype=DType.float32):
     try:
-        link._send(
-            [requests.run(-1, bind("Size", (dtype,)), link.device, [requests.stored(address, link.device)])],
-            None,
+        courier._send(
+            [requests.run(-1, bind("Size", (dtype,)), courier.device, [requests.stored(address, courier.device)])]
         )
     except NativeError as error:
         assert "Unable to find" in str(error)
@@ -113,14 +112,14 @@ def test_results_and_errors_match_those_of_tensorflows_client(running, client, o
 
     linked = [client.tensor(value, home) for value in (first, second)]
     with running.pause("bystander:0"):
-        assert not link_to(client, "worker:0")
+        assert not courier_to(client, "worker:0")
         native = [client.tensor(value, home) for value in (first, second)]
         wanted = outcome(native)
         assert outcome(linked) == wanted
     assert outcome(linked) == outcome(native) == wanted
 
 
-def test_functions_take_and_give_tensors_of_links(running, client):
+def test_functions_take_and_give_tensors_of_couriers(running, client):
     shape = (1,) * 8 + (2, 2)
     parts = [client.op("Reshape", M, shape, task=task) for task in ("worker:0", "worker:1")]
     square = client.function(lambda x: client.op("BatchMatMulV2", x, x, task="worker:1"))
@@ -130,9 +129,13 @@ def test_functions_take_and_give_tensors_of_links(running, client):
 
 
 def test_a_change_in_place_is_seen(client):
-    tensor = client.op("Identity", [1.0, 2.0], task="worker:0")
-    client.op("InplaceAdd", tensor, [0], [5.0])
-    assert tensor.numpy().tolist() == [6, 2]
+    for tensor in (client.op("Identity", [1.0, 2.0], task="worker:0"), client.tensor([1.0, 2.0])):
+        client.op("InplaceAdd", tensor, [0], [5.0])
+        assert tensor.numpy().tolist() == tensor.to("worker:1").numpy().tolist() == [6, 2]
+
+
+def test_a_result_that_numpy_cannot_hold_is_still_made(client):
+    assert client.op("Size", client.op("Reshape", 1.0, [1] * 70, task="worker:0")).numpy() == 1
 
 
 def test_a_value_that_came_early_does_not_hide_a_fault(start):
@@ -184,20 +187,20 @@ def test_dropped_tensors_are_freed_whatever_comes_next(running, client):
         with running.pause("worker:0"):
             threading.Event().wait(0.2)
 
-    link = link_to(client, "worker:0")
+    courier = courier_to(client, "worker:0")
     for then in (lambda: None, lambda: client.op("Neg", 1.0, task="worker:0"), fail, pause):
         tensor = client.op("Neg", 1.0, task="worker:0")
         address = address_of(tensor)
-        assert is_held(link, address)
+        assert is_held(courier, address)
         del tensor
         then()
-        assert eventually(lambda address=address: not is_held(link, address))
-        assert address not in link.previews
+        assert eventually(lambda address=address: not is_held(courier, address))
+        assert address not in courier.previews
 
 
 def test_a_send_that_fails_leaves_no_receiver_waiting(client):
-    tensor, link = client.tensor(1.0, "worker:0"), link_to(client, "worker:0")
-    lost = tensor.value._replace(handle=links._LinkHandle(link, Address(-(2**31), 0), DType.float32))
+    tensor, courier = client.tensor(1.0, "worker:0"), courier_to(client, "worker:0")
+    lost = tensor.value._replace(handle=couriers._CourierHandle(courier, Address(-(2**31), 0), DType.float32))
     # More often than the receiver has threads for requests.
     for _ in range(max(40, 2 * os.cpu_count())):
         with raises("INVALID_ARGUMENT"):
@@ -205,22 +208,22 @@ def test_a_send_that_fails_leaves_no_receiver_waiting(client):
     assert tensor.to("worker:1").numpy() == 1
 
 
-def test_a_link_that_runs_out_of_ids_is_retired(start, monkeypatch):
+def test_a_courier_that_runs_out_of_ids_is_retired(start, monkeypatch):
     client = start({"worker": 1}).connect()
-    monkeypatch.setattr(links, "_LAST_OP_ID", -5)
+    monkeypatch.setattr(couriers, "_LAST_OP_ID", -5)
     tensors = [client.op("Neg", number, task="worker:0") for number in range(8)]
-    assert not link_to(client, "worker:0")
+    assert not courier_to(client, "worker:0")
     assert client.op("AddN", tensors).numpy() == -28
 
 
-def test_links_end_with_their_tasks(start):
+def test_couriers_end_with_their_tasks(start):
     cluster = start({"worker": 1})
     client, counts = cluster.connect(), []
     for _ in range(12):
         cluster.restart("worker:0")
         assert client.op("Neg", 1, task="worker:0").numpy() == -1
         counts.append(psutil.Process().num_fds())
-    assert len(client.session.connection._links) == 1
+    assert len(client.session.connection.couriers) == 1
     assert counts[-1] < counts[1] + 8
 
 
@@ -234,7 +237,7 @@ def test_the_proxy_sees_the_op_behind_frees(op_ids, has_op):
     assert protos.parse("eager.EnqueueRequest", request).context_id == messages.context_id("EagerService", request)
 
 
-def test_a_process_with_links_can_fork_and_both_sides_can_use_grpc():
+def test_a_process_with_couriers_can_fork_and_both_sides_can_use_grpc():
     python("""
         import multiprocessing, time
         from cluster import Cluster
@@ -262,7 +265,7 @@ def test_a_build_without_the_private_calls_does_the_same_work():
         with Cluster({"worker": 2}, in_process=True) as c:
             client = c.connect()
             assert client.op("Neg", client.variable(2.0, "worker:0"), task="worker:1").numpy() == -2
-            assert not client.session.connection._links
+            assert not client.session.connection.couriers
     """)
 
 
@@ -328,7 +331,7 @@ def test_in_a_shared_request_each_op_has_its_own_result_or_error(client, steps):
 
 
 def test_a_shared_request_that_fails_leaves_nothing_on_the_task(client, sent):
-    link = link_to(client, "worker:0")
+    courier = courier_to(client, "worker:0")
     with held_back(client, 0) as zero:
         last = client.op("Neg", client.op("Div", client.op("Neg", client.op("Neg", zero)), zero))
     with raises("INVALID_ARGUMENT", match="Div failed"):
@@ -337,7 +340,7 @@ def test_a_shared_request_that_fails_leaves_nothing_on_the_task(client, sent):
     del zero, last
     gc.collect()
     assert len(made) > 8
-    assert eventually(lambda: not any(is_held(link, Address(op_id, 0), DType.int32) for op_id in made))
+    assert eventually(lambda: not any(is_held(courier, Address(op_id, 0), DType.int32) for op_id in made))
 
 
 def test_removing_a_proxied_task_logs_nothing():
@@ -354,3 +357,36 @@ def test_removing_a_proxied_task_logs_nothing():
                 time.sleep(0.05)
     """)
     assert "goaway" not in done.stderr.lower()
+
+
+def test_the_callers_thread_never_enters_grpcio(client, monkeypatch):
+    """Ctrl-C there would leave its locks held."""
+    courier, threads = courier_to(client, "worker:0"), set()
+    send = courier._send
+    monkeypatch.setattr(courier, "_send", lambda items: threads.add(threading.current_thread()) or send(items))
+    for tensor in (client.tensor(1, "worker:0"), client.tensor("a", "worker:0"), client.op("Neg", 1, task="worker:0")):
+        tensor.to("worker:1"), tensor.numpy(), tensor.numpy()
+    assert threads and threading.current_thread() not in threads
+
+
+def test_a_stopped_clusters_port_is_not_dialled(start, monkeypatch):
+    cluster = start({"worker": 1})
+    client = cluster.connect()
+    tensor, courier, closed = client.op("Neg", 1, task="worker:0"), courier_to(client, "worker:0"), threading.Event()
+    monkeypatch.setattr(courier, "close", lambda close=courier.close: close() or closed.set())
+    cluster.stop()
+    del tensor
+    assert closed.wait(20)
+    with pytest.raises(NativeError, match="is closed"):
+        courier._send([])
+
+
+def test_tensors_that_live_until_python_ends_go_in_silence():
+    done = python("""
+        import signal, sys
+        from cluster import Cluster
+
+        with Cluster({"worker": 1}) as c:
+            kept = sys.kept = signal.kept = c.connect().op("Neg", 1, task="worker:0")
+    """)
+    assert "Exception" not in done.stderr
