@@ -20,6 +20,7 @@ T = TypeVar("T")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _SECONDS_PER_UNIT = {"us": 1e-6, "ms": 1e-3, "": 1.0, "s": 1.0, "sec": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
 _BYTES_PER_UNIT = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+_PLAIN_DECIMAL = re.compile(r"-?\d{1,40}\.\d{1,40}(?:e[-+]?\d{1,3})?", re.ASCII)
 _QUANTITY = re.compile(r"\+?((?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?) *([A-Za-z/]*)", re.ASCII)
 MAX_SECONDS = 365 * 86400
 
@@ -82,6 +83,9 @@ def describe(value: object) -> str:
 
 def scalar(text: str) -> bool | int | float | complex | str:
     """The boolean or number that the text spells, else the text."""
+    # Most of a large value, and an exception from `int` for each would triple the time.
+    if _PLAIN_DECIMAL.fullmatch(text):
+        return float(text)
     word = text.strip().lower()
     if word in ("true", "false"):
         return word == "true"
