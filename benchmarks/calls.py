@@ -4,7 +4,7 @@ import json
 
 from benchmarks.measure import OURS, alternate, contender, rows
 
-SIZES = {"1 KB": (2**10, 200), "1 MB": (2**20, 100), "64 MB": (2**26, 3), "512 MB": (2**29, 1)}
+SIZES = {"1 KB": (2**10, 200), "512 KB": (2**19, 100), "1 MB": (2**20, 100), "64 MB": (2**26, 3), "512 MB": (2**29, 1)}
 TRANSFERS = ("upload", "download", "copy")
 STOCK = "Stock TensorFlow"
 
@@ -25,6 +25,8 @@ def ops_and_transfers():
     with ours() as us, stock() as them, contender("tcp") as tcp:
         both = {OURS: us, STOCK: them}
         yield from compare("A small op and its fetch", both, "op")
+        for how in ("synchronous", "asynchronous"):
+            yield from compare(f"500 dependent ops, one by one, {how}", both, "one_by_one", how == "asynchronous")
         yield from compare("500 dependent ops as a function, repeated", {OURS: us, "Stock, op by op": them}, "chain")
         yield from compare("The same, first call with tracing", {OURS: us, "Stock `tf.function`": them}, "first_call")
         for label, (size, times) in SIZES.items():

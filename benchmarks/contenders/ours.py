@@ -17,6 +17,10 @@ with cluster.keep_warm(), cluster.Cluster({"worker": 2}, **json.loads(sys.argv[1
             x = client.op("AddV2", x, matrix, task="worker:0")
         return x
 
+    def one_by_one(asynchronous):
+        with client.options(asynchronous=asynchronous):
+            return median_of(2, lambda _: chain(matrix).numpy())
+
     def transfer(kind, size, times):
         array = np.ones(size // 4, np.float32)
         if kind == "upload":
@@ -42,6 +46,7 @@ with cluster.keep_warm(), cluster.Cluster({"worker": 2}, **json.loads(sys.argv[1
         {
             "op": lambda: median_of(500, lambda _: client.op("MatMul", matrix, matrix).numpy()),
             "transfer": transfer,
+            "one_by_one": one_by_one,
             "chain": lambda: median_of(20, lambda _: traced(matrix).numpy()),
             "first_call": lambda: median_of(1, lambda _: client.function(chain)(matrix).numpy()),
             "restart": lambda: median_of(1, restart),

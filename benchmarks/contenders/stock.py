@@ -48,6 +48,11 @@ def chain(x):
     return x
 
 
+def one_by_one(_asynchronous=False):
+    """The stock client waits for no remote op, whatever its mode."""
+    return median_of(2, lambda _: chain(matrix).numpy())
+
+
 def op():
     with tf.device("/job:worker/task:0"):
         return median_of(500, lambda _: tf.matmul(matrix, matrix).numpy())
@@ -82,7 +87,8 @@ serve(
     {
         "op": op,
         "transfer": transfer,
-        "chain": lambda: median_of(2, lambda _: chain(matrix).numpy()),
+        "one_by_one": one_by_one,
+        "chain": one_by_one,
         "first_call": lambda: median_of(1, lambda _: tf.function(lambda x: chain(x), autograph=False)(matrix).numpy()),
         "restart": lambda: median_of(1, restart),
         "fresh": lambda: median_of(1, fresh),
