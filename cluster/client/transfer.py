@@ -91,9 +91,8 @@ def download(dispatch: Dispatch, value: Value) -> Array:
     """The value, in an array that is the caller's alone."""
     if value.device == dispatch.home:
         return value.handle.view(value.dtype, value.shape).copy()
-    if (courier := dispatch.courier_to(value.device)) and (
-        answer := _download_in_an_answer(courier, value)
-    ) is not None:
+    courier = dispatch.courier_to(value.device)
+    if courier and (answer := _download_in_an_answer(courier, value)) is not None:
         return answer
     if value.dtype.is_plain and value.byte_size >= _PIECES_FROM_BYTES and math.prod(value.shape) < 2**31:
         return _download_in_pieces(dispatch, value)
