@@ -383,10 +383,11 @@ def test_a_stopped_clusters_port_is_not_dialled(start, monkeypatch):
 
 def test_tensors_that_live_until_python_ends_go_in_silence():
     done = python("""
-        import signal, sys
+        import sys
         from cluster import Cluster
 
         with Cluster({"worker": 1}) as c:
-            kept = sys.kept = signal.kept = c.connect().op("Neg", 1, task="worker:0")
+            kept = c.connect().op("Neg", 1, task="worker:0")
+        sys.excepthook = lambda *_: kept
     """)
     assert "Exception" not in done.stderr

@@ -173,13 +173,14 @@ def test_in_process_pause_is_refused(start, in_process):
 
 
 def test_many_copies_both_ways_at_once_do_not_deadlock(start):
-    client = start({"worker": 3}).connect(timeout=40)
-    tensors = [client.tensor(number, f"worker:{number}") for number in range(3)]
-    together = threading.Barrier(120)
+    client = start({"worker": 2}).connect(timeout=20)
+    tensors = [client.tensor(number, f"worker:{number}") for number in range(2)]
+    together = threading.Barrier(160, timeout=30)
 
     def copy(number):
         together.wait()
-        return [tensors[number % 3].to(f"worker:{(number + step) % 3}").numpy() for step in (1, 2)]
+        return tensors[number % 2].to(f"worker:{1 - number % 2}").numpy()
 
-    with ThreadPoolExecutor(120) as pool:
-        assert list(pool.map(copy, range(120))) == [[number % 3] * 2 for number in range(120)]
+    with ThreadPoolExecutor(160) as pool:
+        for _ in range(10):
+            assert list(pool.map(copy, range(160))) == [0, 1] * 80
