@@ -8,7 +8,7 @@ from cluster.client.arguments import Operand
 from cluster.client.eager import Eager
 from cluster.client.scheduler import Call
 from cluster.client.tensor import Tensor
-from cluster.client.transfer import Value
+from cluster.client.value import Value
 from cluster.errors import CallError, Code, RemoteError
 from cluster.native.dtypes import DType
 from cluster.native.ops import bind, encode_attrs

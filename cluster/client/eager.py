@@ -11,7 +11,8 @@ from cluster.client.function_graph import FunctionGraph
 from cluster.client.scheduler import Call
 from cluster.client.session import Session
 from cluster.client.tensor import PackedTensor, Tensor
-from cluster.client.transfer import Value, check_size, download, move
+from cluster.client.transfer import check_size, download, move
+from cluster.client.value import Value
 from cluster.errors import CallError, Code, RemoteError
 from cluster.native.dtypes import Array, DType
 from cluster.native.handles import ArrayHandle, Handle, from_array

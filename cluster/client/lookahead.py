@@ -11,7 +11,7 @@ from typing import cast
 from cluster.client.courier import Batch, Courier
 from cluster.client.session import Session
 from cluster.client.tensor import Tensor
-from cluster.client.transfer import Value
+from cluster.client.value import Value
 from cluster.native.handles import ArrayHandle
 from cluster.native.library import NativeError
 from cluster.native.ops import BoundOp

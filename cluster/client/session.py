@@ -17,7 +17,7 @@ from cluster.client.connection import Settings
 from cluster.client.dispatch import Dispatch
 from cluster.client.function_registry import FunctionRegistry
 from cluster.client.scheduler import Call, Scheduler, in_background
-from cluster.client.transfer import Value
+from cluster.client.value import Value
 from cluster.client.view import ClusterView
 from cluster.errors import CallError, Code, RemoteError
 from cluster.native.dtypes import Array

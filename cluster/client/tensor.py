@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cluster.client.scheduler import Call
-from cluster.client.transfer import Value
+from cluster.client.value import Value
 from cluster.native.dtypes import Array, DType
 from cluster.native.shapes import Shape, Spec
 from cluster.topology.names import Device, TaskName
