@@ -24,7 +24,7 @@ def compare(work, clients, *request, rounds=5):
 def ops_and_transfers():
     with ours() as us, stock() as them, contender("tcp") as tcp:
         both = {OURS: us, STOCK: them}
-        yield from compare("A small op and its fetch", both, "op")
+        yield from compare("A small op and its fetch", both, "op", rounds=15)
         for how in ("synchronous", "asynchronous"):
             yield from compare(f"500 dependent ops, one by one, {how}", both, "one_by_one", how == "asynchronous")
         yield from compare("500 dependent ops as a function, repeated", {OURS: us, "Stock, op by op": them}, "chain")
