@@ -33,6 +33,10 @@ Inputs = Sequence[Operand | list[Operand]]
 
 
 def bind_call(op_type: str, given: Sequence[Any], attrs: Mapping[str, Any] | None) -> tuple[BoundOp, Inputs]:
+    types = tuple([item.element_type for item in given if isinstance(item, Tensor)])
+    if not attrs and len(types) == len(given) == ops.fixed_input_count(op_type):
+        # One tensor for each parameter leaves nothing to group or convert.
+        return ops.bind(op_type, types, ()), given
     parameters = ops.parameters(op_type)
     groups = [
         [_unwrap(item, parameter) for item in (group if parameter.is_list else (group,))]

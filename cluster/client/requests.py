@@ -11,7 +11,7 @@ import numpy as np
 from cluster import protos
 from cluster.native.addresses import Address
 from cluster.native.dtypes import Array, DType, fill_tensor_proto
-from cluster.native.ops import BoundOp, bind
+from cluster.native.ops import Attrs, BoundOp, bind
 
 PREVIEW_BYTES = 2**12
 # An op with this id keeps no output, and answers with values instead of shapes.
@@ -31,8 +31,14 @@ def enclosed(array: Array, dtype: DType) -> Fields:
 
 
 def run(op_id: int, op: BoundOp, device: str, inputs: Sequence[Fields]) -> Fields:
-    attrs = [{"key": key, "value": value} for key, value in op.attrs]
-    return {"operation": {"id": op_id, "name": op.type, "attrs": attrs, "device": device, "op_inputs": inputs}}
+    return {
+        "operation": {"id": op_id, "name": op.type, "attrs": _attrs(op.attrs), "device": device, "op_inputs": inputs}
+    }
+
+
+@functools.lru_cache(maxsize=4096)
+def _attrs(attrs: Attrs) -> list[Fields]:
+    return [{"key": key, "value": value} for key, value in attrs]
 
 
 def drop(address: Address) -> Fields:

@@ -250,7 +250,9 @@ class Session:
     def check_alive(self, call: Call, value: Value) -> None:
         """TensorFlow must never get a handle whose task is gone: it may crash, hang, or give an empty tensor."""
         task = value.device.task
-        if task != self.name and call.lives.get(task) != value.life:
+        if call.lives.get(task) == value.life:
+            return
+        if task != self.name:
             state = self.view.state()
             if task not in state.tasks or state.tasks[task].life != value.life:
                 raise diagnosis.stale_handle(state, task, value.life)

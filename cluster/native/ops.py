@@ -75,6 +75,13 @@ def parameters(op_type: str) -> tuple[Parameter, ...]:
     )
 
 
+@functools.cache
+def fixed_input_count(op_type: str) -> int | None:
+    """None if the op takes a list."""
+    wanted = parameters(op_type)
+    return None if any(parameter.is_list for parameter in wanted) else len(wanted)
+
+
 def group_inputs(op_type: str, inputs: Sequence[Any]) -> Sequence[Any]:
     """One entry for each parameter. Where an op has a single list parameter, its items may be given flat."""
     wanted = parameters(op_type)

@@ -13,6 +13,7 @@ CHANNEL_OPTIONS = (
     *ANY_SIZE,
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),
+    ("grpc.enable_channelz", 0),
     # A shared connection could still be backing off from an earlier server on the same port.
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.initial_reconnect_backoff_ms", 100),
