@@ -144,8 +144,10 @@ def test_eight_clusters_at_once_never_cross():
 
 def test_two_hundred_cycles_accumulate_nothing():
     source = """
-        import json, psutil, time
+        import grpc, json, psutil, time
         from cluster import Cluster, keep_warm
+        # grpcio has four descriptors of its own while any channel is open. This one never connects.
+        unused = grpc.insecure_channel("ipv4:127.0.0.1:1")
         me, samples = psutil.Process(), []
         with keep_warm():
             for cycle in range(205):
