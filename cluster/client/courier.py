@@ -189,6 +189,7 @@ class Courier:
         if self._task.state is State.DEAD:
             # Its port is anyone's by now, and gRPC would keep dialling it.
             self.close()
+            return
         # If the courier is closed, or Python is ending and starts no thread, the task drops them with the context.
         with contextlib.suppress(ValueError, RuntimeError):
             call = self._enqueue.future(requests.serialize(self._context_id, [*map(requests.drop, group)]))

@@ -47,11 +47,11 @@ def run(session: Session, courier: Courier, first: Plan) -> list[Value] | None:
         inputs = [value for tensor in plan.tensors if (value := _at_hand(tensor, computed))]
         if len(inputs) == len(plan.tensors) and (expected := _foresee_small(plan, inputs, courier, may_enclose)):
             handles = batch.add(plan.op, [value.handle for value in inputs])
-            computed[plan], last = [], expected
-            for handle, spec in zip(handles, expected, strict=True):
-                computed[plan].append(
-                    Value(handle, spec.dtype, cast(tuple[int, ...], spec.shape), plan.device, courier.life)
-                )
+            computed[plan] = [
+                Value(handle, spec.dtype, cast(tuple[int, ...], spec.shape), plan.device, courier.life)
+                for handle, spec in zip(handles, expected, strict=True)
+            ]
+            last = expected
         elif not computed or tried - len(computed) >= _MAX_MISSES:
             break
     if len(computed) < 2:

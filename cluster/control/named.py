@@ -228,6 +228,9 @@ class OwnerProxy:
         return result
 
     def _take(self, pool: list[Connection]) -> Connection:
+        # A call under way at `close` puts its connection back afterwards.
+        if self._is_closed:
+            raise EOFError
         with contextlib.suppress(IndexError):
             return pool.pop()
         return Connection(self._connect().detach())

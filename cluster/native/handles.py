@@ -98,9 +98,6 @@ class ArrayHandle(Handle):
     def view(self, dtype: DType, shape: tuple[int, ...]) -> Array:
         return self.array
 
-    def shape(self) -> tuple[int, ...]:
-        return self._array.shape
-
 
 def from_array(context: int, array: Array, dtype: DType) -> Handle:
     """A handle to a copy of `array` in this process."""

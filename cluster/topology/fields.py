@@ -83,7 +83,7 @@ def describe(value: object) -> str:
 
 def scalar(text: str) -> bool | int | float | complex | str:
     """The boolean or number that the text spells, else the text."""
-    # Most of a large value, and an exception from `int` for each would triple the time.
+    # Most of a large value, which would each cost an exception from `int` below.
     if _PLAIN_DECIMAL.fullmatch(text):
         return float(text)
     word = text.strip().lower()
