@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support import eventually
 
-from cluster.pytest_plugin import RUNNING
+from tfcluster_pytest import RUNNING
 
 pytest_plugins = ["pytester"]
 settings.register_profile(

@@ -38,8 +38,26 @@ def test_unrelated_run_loads_nothing(pytester):
         import sys
 
         def test_it():
-            assert [name for name in sys.modules if name.startswith(("cluster.", "tensorflow"))] == ["cluster.pytest_plugin"]
+            assert [name for name in sys.modules if name.startswith(("cluster", "tensorflow"))] == []
             assert "libtensorflow" not in open("/proc/self/maps").read()
         """
     )
     pytester.runpytest_subprocess(timeout=100).assert_outcomes(passed=1)
+
+
+def test_project_may_have_its_own_cluster_module(pytester):
+    pytester.makepyfile(
+        cluster="def kmeans(): return 3",
+        test_own="""
+        from cluster import kmeans
+
+        def test_own_module():
+            assert kmeans() == 3
+
+        def test_fixture(tf_cluster):
+            pass
+        """,
+    )
+    result = pytester.runpytest_subprocess(timeout=100)
+    result.assert_outcomes(passed=1, errors=1)
+    result.stdout.fnmatch_lines(["*cluster.py hides tfcluster's package*"])

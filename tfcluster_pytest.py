@@ -1,4 +1,8 @@
-"""Fixtures for tests that need a cluster. Nothing of tfcluster's is loaded until a test asks for one."""
+"""Fixtures for tests that need a cluster.
+
+pytest loads this module in every project, and one of those may have a `cluster` of its own. So it stands outside the
+package, and imports nothing of it until a test asks for a cluster.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from cluster.control.cluster import Cluster
+    from cluster import Cluster
 
 RUNNING = pytest.StashKey[list["Cluster"]]()
 _LOG_LINES = 40
@@ -29,8 +33,10 @@ def tf_cluster_factory(pytestconfig: pytest.Config) -> Iterator[Callable[..., Cl
 
     Use it in `with` inside a fixture of any scope. One that a test itself starts is stopped after that test.
     """
-    from cluster.control.cluster import Cluster
-    from cluster.hosts.forker import keep_warm
+    try:
+        from cluster import Cluster, keep_warm
+    except ImportError as error:
+        raise ImportError(f"{error.path} hides tfcluster's package `cluster`; rename it to use this fixture") from error
 
     running = pytestconfig.stash[RUNNING]
 
