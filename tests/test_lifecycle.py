@@ -179,3 +179,9 @@ def test_a_worker_is_small_and_still_takes_more_transfers_at_once_than_it_awaits
 
     for gathered in spread(client.tensor(list(range(2500)), "ps:0")):
         assert gathered.numpy().tolist() == list(range(2500))
+
+
+@pytest.mark.parametrize("onednn", ["0", "1"])
+def test_tensorflow_loads_in_silence(onednn):
+    done = cli("run", "configs/tour.yaml", env=os.environ | {"TF_ENABLE_ONEDNN_OPTS": onednn})
+    assert done.stderr == ""

@@ -1,17 +1,18 @@
 """Loads TensorFlow's C library and gives each function its signature."""
 
+import contextlib
 import ctypes
 import functools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from cluster.errors import Code, StartError
 from cluster.installation import tensorflow_directory
 
 _LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
-# TensorFlow 2.18 to 2.21 do not read the variable. What some of them log while loading is beyond even this.
+# TensorFlow 2.18 to 2.21 do not read the variable.
 _SET_LOG_LEVEL = [
     f"_ZN4absl12lts_{date}14SetMinLogLevelENS0_18LogSeverityAtLeastE" for date in (20230802, 20250127, 20250814)
 ]
@@ -121,9 +122,35 @@ class NativeError(Exception):
         self.code = code
 
 
-@functools.cache
+@contextlib.contextmanager
+def _c_stderr_muted() -> Iterator[None]:
+    """TensorFlow logs oneDNN's banner while it loads, before any log level applies.
+
+    Only C's `stderr` is swapped, not the descriptor, so what other Python threads write meanwhile is not lost.
+    """
+    libc = ctypes.CDLL(None)
+    libc.fopen.restype = ctypes.c_void_p
+    stream = ctypes.c_void_p.in_dll(libc, "stderr")
+    usual = stream.value
+    try:
+        # Never closed, since another thread may still be writing to it.
+        stream.value = libc.fopen(os.devnull.encode(), b"we") or usual
+        yield
+    finally:
+        stream.value = usual
+
+
+_loading = threading.Lock()
+
+
 def load() -> ctypes.CDLL:
     """The library. Loading starts no thread and makes no device, so a process may fork afterwards."""
+    with _loading:
+        return _load()
+
+
+@functools.cache
+def _load() -> ctypes.CDLL:
     path = os.path.join(tensorflow_directory(), "libtensorflow_cc.so.2")
     # ctypes would bind all 100,000 symbols now, which makes loading 60% slower, and would hold the GIL.
     dlopen = ctypes.CDLL(None).dlopen
@@ -131,7 +158,8 @@ def load() -> ctypes.CDLL:
     # A client logs errors for routine events, such as a task leaving. Real ones reach the caller as exceptions.
     os.putenv(_LOG_LEVEL, level := os.environ.get(_LOG_LEVEL, "3"))
     try:
-        library = ctypes.CDLL(path, handle=dlopen(os.fsencode(path), os.RTLD_LAZY))
+        with contextlib.nullcontext() if level == "0" else _c_stderr_muted():
+            library = ctypes.CDLL(path, handle=dlopen(os.fsencode(path), os.RTLD_LAZY))
     except OSError as error:
         raise StartError(f"TensorFlow's library does not load: {error}") from None
     finally:
