@@ -198,3 +198,9 @@ def test_bad_launches_are_refused(start):
     ]:
         with pytest.raises(ConfigError, match=reason):
             cluster.launch(program, {"worker": 1}, **options)
+
+
+def test_many_commands_that_end_at_once_all_start(start):
+    cluster = start({"worker": 16})
+    for _ in range(25):
+        assert len(cluster.launch("true", fork=False).wait()) == 16

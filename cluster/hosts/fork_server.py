@@ -92,6 +92,8 @@ class _ForkServer:
 
     def _fork(self, life: int, descriptors: list[int]) -> bool:
         parent = os.getpid()
+        # Until the child has dropped this process's handlers, a signal for it would be taken for one to us.
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             pid = os.fork()
         except OSError as error:
@@ -100,14 +102,17 @@ class _ForkServer:
             if pid == 0:
                 self._become_task(parent)
                 return True
-            os.setpgid(pid, pid)
             self._lives[pid] = life
             self._tell(life, "spawned", pid)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
         for descriptor in descriptors:
             os.close(descriptor)
         return False
 
     def _become_task(self, parent: int) -> None:
+        # Only the child can do this safely: the parent would be refused once the child had called exec.
+        os.setpgid(0, 0)
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != parent:
             os._exit(1)
@@ -129,6 +134,7 @@ class _ForkServer:
         try:
             os.killpg(pid, number)
         except ProcessLookupError:
+            # It has not made its group yet, or has left it.
             os.kill(pid, number)
 
     def _collect(self) -> None:
