@@ -27,6 +27,8 @@ from cluster.topology.names import TaskName
 from cluster.topology.state import ClusterState, State
 
 _RETRY_SECONDS = 5.0
+# Every task makes a pool for each client, on which the nodes of its functions run.
+_MIN_FUNCTION_THREADS = 8
 _aliases = itertools.count()
 
 
@@ -42,7 +44,6 @@ class _Member(NamedTuple):
     life: int
     advertised: str
     address: str
-    process: tuple[str | None, int | None]
 
 
 class Connection:
@@ -104,10 +105,6 @@ class Connection:
                 self.couriers[member.life] = Courier(self.context, state.tasks[task], member.address, state.is_direct)
             return None if self.couriers[member.life].is_spent else self.couriers[member.life]
 
-    def forget_previews(self, task: TaskName) -> None:
-        if (member := self.joined.get(task)) and (courier := self.couriers.get(member.life)):
-            courier.previews.clear()
-
     def blocker(self, state: ClusterState) -> str | None:
         """Why the context cannot be updated now. An update that misses a live task would wipe that task."""
         for name, member in self.joined.items():
@@ -160,7 +157,7 @@ class Connection:
                 raise NativeError(Code.UNAVAILABLE, f"{task} does not answer")
         for task in self._newcomers(state):
             new = state.tasks[task]
-            members[task] = _Member(new.life, new.address, _fresh_spelling(new.address, state), (new.host, new.pid))
+            members[task] = _Member(new.life, new.address, _fresh_spelling(new.address, state))
         dialled = {task: member.address for task, member in members.items()} | {self.settings.name: self._address}
         server_def = definitions.server_def(dialled, self.settings.name, self._config)
         server_def.port = self._keeper.port
@@ -210,8 +207,7 @@ os.register_at_fork(after_in_child=_idle.clear)
 
 def _new_connection(settings: Settings) -> Connection:
     configure_this_process()
-    # Every task makes a pool of this size for each client, so it is smaller than a task's own.
-    config = definitions.session_config(request_threads=definitions.MIN_REQUEST_THREADS // 2)
+    config = definitions.session_config(inter_op_threads=max(_MIN_FUNCTION_THREADS, len(os.sched_getaffinity(0))))
     config.experimental.disable_eager_executor_streaming_enqueue = True
     config.experimental.collective_group_leader = settings.name.path
     return Connection(settings, Context.create(config.SerializeToString(), settings.explicit_placement), config)

@@ -266,9 +266,6 @@ class Session:
                     raise need.error
             if self._unseen and call.touches and (call.reads or not call.is_asynchronous):
                 self._raise_unseen_write_error(call)
-            for task in call.writes:
-                # It may change a tensor in place.
-                self.connection.forget_previews(task)
             return self._attempt(call)
         except RemoteError as error:
             if call.is_asynchronous and not call.is_done:

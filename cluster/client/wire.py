@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 
@@ -11,7 +10,6 @@ import numpy as np
 from cluster.client.courier import Courier
 from cluster.client.dispatch import Dispatch
 from cluster.client.scheduler import in_background
-from cluster.client.turns import receiving_turn
 from cluster.client.value import Value
 from cluster.native.dtypes import DType
 from cluster.native.handles import ArrayHandle, Handle
@@ -40,9 +38,7 @@ def over_wire(dispatch: Dispatch, value: Value, target: Device) -> Handle:
 
     def pull() -> list[Handle]:
         # Never cancelled: the sender would abort every later transfer of this client.
-        receiver = dispatch.connection.joined.get(target.task)
-        with receiving_turn(receiver.process, value.life) if receiver else contextlib.nullcontext():
-            return dispatch.execute(receive, target, ())
+        return dispatch.execute(receive, target, ())
 
     if courier and courier.is_direct and value.dtype.is_plain and value.byte_size <= _OVERLAP_BYTES:
         receiving = in_background(pull)

@@ -43,17 +43,23 @@ def run(control_descriptor: int, stdout: int, stderr: int, keeper: int | None = 
 
 def _serve(server: Server, control: Connection) -> None:
     try:
-        start_server(server.server_def)
+        request_pool = start_server(server.server_def)
     except NativeError as error:
         control.send(str(error))
         return
-    print(f"tfcluster: serving {server.title}, pid {os.getpid()}", file=sys.stderr, flush=True)
+    try:
+        os.write(2, f"tfcluster: serving {server.title}, pid {os.getpid()}\n".encode())
+    except OSError as error:
+        control.send(f"its log cannot be written: {error.strerror}")
+        return
     control.send(None)
     trim = ctypes.CDLL(None).malloc_trim
     while True:
         if not control.poll(_TRIM_SECONDS):
             # Freed tensors in the middle of the heap would otherwise stay with this process.
             trim(0)
+            if request_pool:
+                request_pool.shrink()
             continue
         life, faults = control.recv()
         from cluster.native.function_faults import arm

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -12,9 +11,6 @@ if TYPE_CHECKING:
     from cluster.protos import Proto
 
 Addresses = Mapping[TaskName, str]
-
-# A server answers requests on its inter-op pool, so each blocked op (a dequeue, say) holds one of these threads.
-MIN_REQUEST_THREADS = 16
 
 
 def by_job(addresses: Addresses) -> dict[str, dict[int, str]]:
@@ -55,7 +51,7 @@ def server_def(addresses: Addresses, task: TaskName, config: Proto | None = None
     )
 
 
-def session_config(threads: int | None = None, gpus: int = 0, request_threads: int = MIN_REQUEST_THREADS) -> Proto:
+def session_config(threads: int | None = None, gpus: int = 0, inter_op_threads: int | None = None) -> Proto:
     from cluster import protos
 
     return protos.new(
@@ -63,5 +59,5 @@ def session_config(threads: int | None = None, gpus: int = 0, request_threads: i
         device_count={"GPU": gpus},
         gpu_options={"allow_growth": True} if gpus else None,
         intra_op_parallelism_threads=threads,
-        inter_op_parallelism_threads=max(request_threads, threads or len(os.sched_getaffinity(0))),
+        inter_op_parallelism_threads=inter_op_threads,
     )
