@@ -73,7 +73,7 @@ class DType(enum.IntEnum):
     @property
     def epsilon(self) -> float:
         """The step from 1 to the next value of a floating-point type."""
-        if hasattr(np, self.name):
+        if self not in _FROM_ML_DTYPES:
             return float(np.finfo(self.numpy).eps)
         import ml_dtypes
 
@@ -90,7 +90,9 @@ class DType(enum.IntEnum):
 
 
 OPAQUE = frozenset((DType.resource, DType.variant))
-_PLAIN = {dtype for dtype in DType if hasattr(np, dtype.name)} | {DType.bfloat16, DType.bool}
+_FROM_ML_DTYPES = {DType.bfloat16, DType.float8_e5m2, DType.float8_e4m3fn, DType.int4, DType.uint4}
+_QUANTIZED = {dtype for dtype in DType if dtype.name.startswith("q")}
+_PLAIN = set(DType) - OPAQUE - _QUANTIZED - _FROM_ML_DTYPES - {DType.string} | {DType.bfloat16}
 _RAGGED = "the value is ragged: its rows differ in length or depth"
 _ALIASES = {
     "float": "float32",
@@ -108,9 +110,9 @@ _ALIASES = {
 def _to_numpy(dtype: DType) -> np.dtype[Any]:
     if dtype is DType.string or dtype.is_opaque:
         return np.dtype(object)
-    if dtype.name.startswith("q"):
+    if dtype in _QUANTIZED:
         return np.dtype(dtype.name[1:])
-    if hasattr(np, dtype.name):
+    if dtype not in _FROM_ML_DTYPES:
         return np.dtype(dtype.name)
     import ml_dtypes
 
