@@ -393,3 +393,22 @@ def test_function_as_a_method(client):
             return client.op("Mul", x, self.factor)
 
     assert Model().scale(client.tensor(2, "ps:0")).numpy() == 6
+
+
+@pytest.mark.parametrize("task", ["ps:0", None])
+@pytest.mark.parametrize(("op_type", "changed"), [("InplaceAdd", 6), ("InplaceSub", -4), ("InplaceUpdate", 5)])
+def test_tensors_never_change(client, task, op_type, changed):
+    def change(x):
+        return client.op(op_type, x, [0], [5.0])
+
+    loaded = client.load_function(f"""
+        signature {{ name: "f" input_arg {{ name: "x" type: DT_FLOAT }} input_arg {{ name: "i" type: DT_INT32 }}
+                    input_arg {{ name: "v" type: DT_FLOAT }} output_arg {{ name: "y" type: DT_FLOAT }} }}
+        node_def {{ name: "n" op: "{op_type}" input: "x" input: "i" input: "v" attr {{ key: "T" value {{ type: DT_FLOAT }} }} }}
+        ret {{ key: "y" value: "n:y:0" }}
+    """)
+    variable = client.variable([1.0, 2.0], task)
+    for call in (change, client.function(change), lambda x: (loaded.on(task) if task else loaded)(x, [0], [5.0])):
+        for tensor in (client.tensor([1.0, 2.0], task), variable.read()):
+            assert call(tensor).numpy().tolist() == [changed, 2]
+            assert tensor.numpy().tolist() == tensor.numpy().tolist() == variable.numpy().tolist() == [1, 2]

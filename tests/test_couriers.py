@@ -129,12 +129,6 @@ def test_functions_take_and_give_tensors_of_couriers(running, client):
         assert client.op("Squeeze", result).numpy().tolist() == MM
 
 
-def test_a_change_in_place_is_seen(client):
-    for tensor in (client.op("Identity", [1.0, 2.0], task="worker:0"), client.tensor([1.0, 2.0])):
-        client.op("InplaceAdd", tensor, [0], [5.0])
-        assert tensor.numpy().tolist() == tensor.to("worker:1").numpy().tolist() == [6, 2]
-
-
 def test_a_result_that_numpy_cannot_hold_is_still_made(client):
     assert client.op("Size", client.op("Reshape", 1.0, [1] * 70, task="worker:0")).numpy() == 1
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from types import EllipsisType
 from typing import Any, Protocol, Self
 
-from cluster.client.arguments import Literal, bind_call
+from cluster.client.arguments import Literal, bind_call, flatten, place
 from cluster.client.connection import Settings
 from cluster.client.creation import create_variable
 from cluster.client.eager import Eager
@@ -24,6 +24,7 @@ from cluster.client.variable import Variable
 from cluster.client.view import ClusterView
 from cluster.errors import CallError, Code, ConfigError, RemoteError
 from cluster.native.dtypes import DType, to_array
+from cluster.native.ops import IN_PLACE_OPS, bind
 from cluster.topology.fields import Duration
 from cluster.topology.names import Device, TaskName, known_group
 from cluster.topology.state import State
@@ -158,7 +159,12 @@ class Client:
         with self.one_call:
             if attrs:
                 attrs = {key: self._resolve_functions(value, device, inputs) for key, value in attrs.items()}
-            return as_result(self.engine.apply(*bind_call(op_type, inputs, attrs), device, name))
+            op, operands = bind_call(op_type, inputs, attrs)
+            if op_type in IN_PLACE_OPS:
+                device = place(op, flatten(operands), device, self.name)
+                copy = self.engine.apply(bind("DeepCopy", op.inputs[:1]), operands[:1], device, None)
+                operands = [*copy, *operands[1:]]
+            return as_result(self.engine.apply(op, operands, device, name))
 
     def _resolve_functions(self, value: Any, device: Device | None, inputs: Sequence[Any]) -> Any:
         if isinstance(value, list | tuple) and value and isinstance(value[0], Function):

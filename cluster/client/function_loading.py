@@ -12,6 +12,7 @@ from cluster.client.function_graph import FunctionGraph
 from cluster.client.size_guard import guard_all
 from cluster.errors import ConfigError
 from cluster.native.dtypes import DType, to_array
+from cluster.native.ops import IN_PLACE_OPS
 
 
 def load_graph(source: Any) -> tuple[FunctionGraph, list[Operand]]:
@@ -32,8 +33,17 @@ def load_graph(source: Any) -> tuple[FunctionGraph, list[Operand]]:
 
 
 def _graph(main: protos.Proto, *library: protos.Proto) -> FunctionGraph:
+    for function in (main, *library):
+        _copy_before_changes_in_place(function)
     guard_all([main, *library])
     return FunctionGraph(main, library)
+
+
+def _copy_before_changes_in_place(function: protos.Proto) -> None:
+    for node in [node for node in function.node_def if node.op in IN_PLACE_OPS and node.input]:
+        copy = function.node_def.add(name=f"{node.name}/copy", op="DeepCopy", input=node.input[:1], device=node.device)
+        copy.attr["T"].CopyFrom(node.attr["T"])
+        node.input[0] = f"{copy.name}:y:0"
 
 
 def _parse(content: bytes) -> protos.Proto:

@@ -84,16 +84,11 @@ class ArrayHandle(Handle):
     def __init__(self, context: int, array: Array, dtype: DType) -> None:
         super().__init__()
         self.dtype = dtype
-        self._array = np.array(array)
+        self.array = np.array(array)
         self._context = context
 
-    @property
-    def array(self) -> Array:
-        # Once TensorFlow has its copy, an op may change that in place.
-        return super().view(self.dtype, self._array.shape) if self._pointers else self._array
-
     def _make(self) -> int:
-        return _copy_in(self._context, self._array, self.dtype)
+        return _copy_in(self._context, self.array, self.dtype)
 
     def view(self, dtype: DType, shape: tuple[int, ...]) -> Array:
         return self.array

@@ -227,9 +227,12 @@ class Effects(NamedTuple):
     calls_function: bool
 
 
+# These overwrite their first input. Tensors here never change, so each is given a copy of it.
+IN_PLACE_OPS = frozenset(("InplaceAdd", "InplaceSub", "InplaceUpdate", "_ParallelConcatUpdate"))
 _ONLY_READS = re.compile(
     r"ReadVariableOp|VariableShape|VarIsInitializedOp|VarHandleOp|ResourceGather.*|QueueSize.*|QueueIsClosed.*"
     r"|Random(Uniform|Standard|Gamma|Poisson).*|RandomShuffle|TruncatedNormal|Multinomial|Assert|Timestamp|Print.*"
+    r"|DeepCopy"
 )
 _MAY_BLOCK = re.compile(
     r"Queue(En|De)queue.*|Collective.*|Nccl.*|BarrierTakeMany|.*(Stage|Unstage|Peek).*|IteratorGetNext.*|MutexLock"
@@ -239,8 +242,7 @@ _MAY_BLOCK = re.compile(
 
 @functools.cache
 def effects(op_type: str) -> Effects:
-    # These change their input, though TensorFlow takes them for pure.
-    stateful = op_def(op_type).is_stateful or op_type.startswith("Inplace")
+    stateful = op_def(op_type).is_stateful
     return Effects(
         stateful,
         stateful and not _ONLY_READS.fullmatch(op_type),
