@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import mmap
 import platform
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -48,6 +49,24 @@ def word_at(address: int) -> int:
 
 def address_of(function: Any) -> int:
     return ctypes.cast(function, WORD).value or 0
+
+
+def vtable(symbol: str) -> int:
+    """What the first word of each instance of the class points to."""
+    return address_of(load()[symbol]) + 2 * WORD_BYTES
+
+
+def class_name(table: int) -> str:
+    """Mangled, from the type information that lies before a vtable."""
+    return ctypes.string_at(word_at(word_at(table - WORD_BYTES) + WORD_BYTES)).decode()
+
+
+def disable_virtual(table: int, index: int) -> None:
+    """Make one virtual method of a class do nothing, for all its instances."""
+    libc, entry = ctypes.CDLL(None), table + index * WORD_BYTES
+    if libc.mprotect(WORD(entry & -mmap.PAGESIZE), mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_WRITE) == 0:
+        # Any function will do that has no effect.
+        WORD.from_address(entry).value = address_of(libc.getpid)
 
 
 def never_freed(words: Sequence[int]) -> ctypes.Array[ctypes.c_void_p]:

@@ -33,10 +33,6 @@ _POOL_WORDS = 128
 _SPARE_THREADS = 16
 
 
-def _vtable(name: str) -> int:
-    return abi.address_of(load()[SYMBOLS[name]]) + 2 * abi.WORD_BYTES
-
-
 class RequestPool:
     """For a GrpcServer that is initialised and not yet started.
 
@@ -48,16 +44,20 @@ class RequestPool:
         # The server's own call has made the pool, so this one does not read its argument.
         position = server[:].index(abi.call(SYMBOLS["fixed_pool"], None))
         service = (ctypes.c_size_t * 2).from_address(server[position + _SERVICE_AFTER_POOL] or 0)
-        assert service[0] == _vtable("service_vtable")
+        assert service[0] == abi.vtable(SYMBOLS["service_vtable"])
         first = (service[1] - ctypes.addressof(server)) // abi.WORD_BYTES
         self._worker_env = abi.never_freed([word or 0 for word in server[first : position + 1]])
         self._queue = self._install()
         self._fewest_threads = _thread_count()
-        service[1] = ctypes.addressof(self._worker_env)
+        service[1] = self.worker_env
+
+    @property
+    def worker_env(self) -> int:
+        return ctypes.addressof(self._worker_env)
 
     def _install(self) -> int:
         """Have later requests use a new pool. Returns its UnboundedWorkQueue."""
-        threads = abi.never_freed([_vtable("growing_pool_vtable")] + [0] * _POOL_WORDS)
+        threads = abi.never_freed([abi.vtable(SYMBOLS["growing_pool_vtable"])] + [0] * _POOL_WORDS)
         queue, environment = ctypes.addressof(threads) + abi.WORD_BYTES, abi.call(abi.DEFAULT_ENVIRONMENT)
         name = ctypes.create_string_buffer(b"request", len("request"))
         # ThreadOptions: the default stack and guard sizes, and no NUMA node.

@@ -3,7 +3,7 @@
 import ctypes
 import os
 
-from cluster.native import abi, request_pool
+from cluster.native import abi, collectives, request_pool
 from cluster.native.abi import STRING
 from cluster.native.library import api, load
 
@@ -48,7 +48,7 @@ class _Options(ctypes.Structure):
 
 def start_server(server_def: bytes) -> request_pool.RequestPool | None:
     """Serve on background threads until the process ends: TensorFlow cannot stop a started server."""
-    if abi.offers([*_SYMBOLS.values(), *request_pool.SYMBOLS.values()]):
+    if abi.offers([*_SYMBOLS.values(), *request_pool.SYMBOLS.values(), *collectives.SYMBOLS.values()]):
         return _start_sized(server_def)
     from cluster import protos
 
@@ -73,5 +73,6 @@ def _start_sized(server_def: bytes) -> request_pool.RequestPool:
     options.stats_factory[:] = stats, 0, manage, invoke
     abi.call_checked(_SYMBOLS["initialise"], server, ctypes.byref(options))
     pool = request_pool.RequestPool(server)
+    collectives.keep_alive(pool.worker_env)
     abi.call_checked(_SYMBOLS["start"], server)
     return pool
