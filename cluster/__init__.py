@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from cluster.control.cluster import Cluster
     from cluster.control.fault import Fault
     from cluster.control.launch import launch
+    from cluster.control.task import Task
     from cluster.errors import CallError, ClusterError, Code, ConfigError, ProgramError, RemoteError, StartError
     from cluster.hosts.forker import keep_warm
-    from cluster.topology.state import Task
 
 __version__ = "0.1.0"
 _NAMES_BY_MODULE = {
@@ -25,9 +25,9 @@ _NAMES_BY_MODULE = {
     "control.cluster": ["Cluster"],
     "control.fault": ["Fault"],
     "control.launch": ["launch"],
+    "control.task": ["Task"],
     "errors": ["CallError", "ClusterError", "Code", "ConfigError", "ProgramError", "RemoteError", "StartError"],
     "hosts.forker": ["keep_warm"],
-    "topology.state": ["Task"],
 }
 __all__ = [
     "CallError",

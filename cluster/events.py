@@ -14,7 +14,9 @@ class Event:
 
 @dataclass(frozen=True, kw_only=True)
 class TaskEvent(Event):
-    """`change` is started, paused, resumed, removed, killed (on request), finished (a program), or died."""
+    """`change` is started, paused, resumed, removed, killed (on request), survived (a kill), finished (a program),
+    died, or blamed (for a restart).
+    """
 
     task: str
     change: str
@@ -73,8 +75,20 @@ class History:
     def __init__(self, *listeners: Callable[[Event], None]) -> None:
         self.events: list[Event] = []
         self._listeners = listeners
+        self._unseen_error: Exception | None = None
 
     def record(self, event: Event) -> None:
+        """Raises what a listener raised, as on a closed pipe: now, or during an earlier `note`."""
+        self.note(event)
+        error, self._unseen_error = self._unseen_error, None
+        if error:
+            raise error
+
+    def note(self, event: Event) -> None:
+        """For the owner of a cluster, which must go on whatever becomes of a listener."""
         self.events.append(event)
         for listener in self._listeners:
-            listener(event)
+            try:
+                listener(event)
+            except Exception as error:
+                self._unseen_error = self._unseen_error or error

@@ -30,7 +30,7 @@ _FILES = {
     "ServerDef": "protobuf/tensorflow_server",
     "TensorProto": "framework/tensor",
 }
-# What is used of eager_service.proto, which has no module. Attribute values are at hand as bytes.
+# What is used of eager_service.proto and worker.proto, which have no module. Attribute values are at hand as bytes.
 _EAGER_MESSAGES = {
     "Handle": ["int64 op_id 1", "int32 output_num 2", "string op_device 4"],
     "Attr": ["bytes key 1", "bytes value 2"],
@@ -40,6 +40,9 @@ _EAGER_MESSAGES = {
     "EnqueueRequest": ["fixed64 context_id 1", "QueueItem[] queue 3"],
     "QueueResponse": ["TensorShapeProto[] shape 1", "TensorProto[] tensor 2"],
     "EnqueueResponse": ["QueueResponse[] queue_response 1"],
+    "CloseContextRequest": ["fixed64 context_id 1", "fixed64 context_view_id 2"],
+    "CleanupAllRequest": ["string[] container 1"],
+    "RecvTensorRequest": ["uint64 step_id 1", "string key 2"],
 }
 _DESCRIPTOR_LITERAL = re.compile(r"AddSerializedFile\((b'.*')\)")
 _pool = descriptor_pool.DescriptorPool()
@@ -69,7 +72,8 @@ def _add_eager_messages() -> None:
     for message, fields in _EAGER_MESSAGES.items():
         add_field = file.message_type.add(name=message).field.add
         for kind, name, number in map(str.split, fields):
-            typed = {"type": f"TYPE_{kind.upper()}"} if kind.islower() else {"type_name": kind.removesuffix("[]")}
+            element = kind.removesuffix("[]")
+            typed = {"type": f"TYPE_{element.upper()}"} if element.islower() else {"type_name": element}
             add_field(
                 name=name, number=int(number), label=f"LABEL_{'REPEATED' if '[' in kind else 'OPTIONAL'}", **typed
             )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import uuid
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from types import EllipsisType
@@ -23,8 +24,10 @@ from cluster.client.tracing import Trace
 from cluster.client.variable import Variable
 from cluster.client.view import ClusterView
 from cluster.errors import CallError, Code, ConfigError, RemoteError
+from cluster.forks import Runtime
 from cluster.native.dtypes import DType, to_array
-from cluster.native.ops import IN_PLACE_OPS, bind
+from cluster.native.ops import IN_PLACE_OPS, bind, makes_named_resource
+from cluster.topology.definitions import private_container
 from cluster.topology.fields import Duration
 from cluster.topology.names import Device, TaskName, known_group
 from cluster.topology.state import State
@@ -159,12 +162,18 @@ class Client:
         with self.one_call:
             if attrs:
                 attrs = {key: self._resolve_functions(value, device, inputs) for key, value in attrs.items()}
+            if makes_named_resource(op_type) and not (attrs and attrs.get("shared_name")):
+                attrs = {**(attrs or {}), **self._private_name()}
             op, operands = bind_call(op_type, inputs, attrs)
             if op_type in IN_PLACE_OPS:
                 device = place(op, flatten(operands), device, self.name)
                 copy = self.engine.apply(bind("DeepCopy", op.inputs[:1]), operands[:1], device, None)
                 operands = [*copy, *operands[1:]]
             return as_result(self.engine.apply(op, operands, device, name))
+
+    def _private_name(self) -> dict[str, str]:
+        """A resource with no name belongs to its kernel, which equal ops share and each cluster update deletes."""
+        return {"container": private_container(self.session.connection.context.id), "shared_name": uuid.uuid4().hex}
 
     def _resolve_functions(self, value: Any, device: Device | None, inputs: Sequence[Any]) -> Any:
         if isinstance(value, list | tuple) and value and isinstance(value[0], Function):
@@ -201,6 +210,7 @@ class Client:
         return function
 
     def sweep_functions(self) -> None:
+        Runtime.check()
         in_background(self.session.functions.sweep).wait(self._options.timeout)
 
     def pack(self, parts: Sequence[Any]) -> Any:
@@ -274,6 +284,7 @@ class Client:
 
     def switch(self, cluster: Joinable, name: object = None) -> None:
         """Move to another cluster. Functions come along; tensors and variables are lost."""
+        Runtime.check()
         self.close()
         self._wanted_name = self._wanted_name if name is None else TaskName.parse(name)
         self._eager = self._join(cluster, None, {})
@@ -281,7 +292,7 @@ class Client:
     def close(self) -> None:
         """Finish asynchronous work, then let go of the cluster. Stopping a cluster closes its clients."""
         try:
-            if not self.session.is_closed:
+            if not (self.session.is_closed or Runtime.is_inherited):
                 self.wait()
         finally:
             self.session.close()

@@ -13,7 +13,9 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from cluster import protos
-from cluster.client.courier import Courier
+from cluster.client.courier import Courier, new_op_ids
+from cluster.client.stranded import StrandedTensors
+from cluster.client.update_gate import UpdateGate
 from cluster.client.view import ClusterView
 from cluster.errors import Code, RemoteError
 from cluster.native import addresses
@@ -21,6 +23,7 @@ from cluster.native.context import Context
 from cluster.native.library import NativeError
 from cluster.native.settings import configure_this_process
 from cluster.network.keeper import PortKeeper
+from cluster.network.sockets import disown_calls_to
 from cluster.topology import definitions
 from cluster.topology.config import LOOPBACK, MAX_TASKS
 from cluster.topology.names import TaskName
@@ -54,6 +57,9 @@ class Connection:
         self.incarnations: dict[str, int] = {}
         self.server_def: protos.Proto = None
         self.view: ClusterView | None = None
+        self.gate = UpdateGate()
+        self.stranded = StrandedTensors()
+        self._op_ids = new_op_ids()
         self._config = config
         self._keeper = PortKeeper()
         self._keeper.admit(False)
@@ -67,6 +73,7 @@ class Connection:
     def open(self, view: ClusterView, scope: Collection[TaskName] | None) -> None:
         """`scope` narrows the tasks that the context is told about."""
         self.view, self._scope = view, scope
+        _open.add(self)
         self._keeper.admit(True, exposed=view.state().is_exposed)
         address = view.route_client(self.settings.name, self._keeper.port, self.context.id)
         self._is_current &= address == self._address
@@ -74,6 +81,7 @@ class Connection:
 
     def close(self) -> None:
         """The server cannot stop, but serves nobody until the connection is opened again."""
+        _open.discard(self)
         self._keeper.admit(False)
         if self.view:
             self.view.dismiss_client(self.settings.name)
@@ -93,6 +101,10 @@ class Connection:
     def has_joined(self, state: ClusterState, task: TaskName) -> bool:
         return task in self.joined and self.joined[task].life == state.tasks[task].life
 
+    def address_of(self, task: TaskName) -> str:
+        """Of a task that has joined, or of the client's own server."""
+        return self.joined[task].address if task in self.joined else self._address
+
     def courier(self, state: ClusterState, task: TaskName) -> Courier | None:
         """The short way to a task. There is none under a fault, so that each transfer is an RPC which it can hit."""
         if not state.is_calm_for(task) or not addresses.are_available():
@@ -102,7 +114,17 @@ class Connection:
                 return None
             member = self.joined[task]
             if member.life not in self.couriers:
-                self.couriers[member.life] = Courier(self.context, state.tasks[task], member.address, state.is_direct)
+                view = self.view
+                assert view
+                self.couriers[member.life] = Courier(
+                    self.context,
+                    task,
+                    member.life,
+                    member.address,
+                    is_direct=state.is_direct,
+                    is_alive=lambda: view.state().is_alive(task, member.life),
+                    op_ids=self._op_ids,
+                )
             return None if self.couriers[member.life].is_spent else self.couriers[member.life]
 
     def blocker(self, state: ClusterState) -> str | None:
@@ -114,9 +136,6 @@ class Connection:
             if is_called and (obstacle := state.update_obstacle(self.settings.name, name)):
                 return obstacle
         return None
-
-    def _is_alive(self, state: ClusterState, task: TaskName) -> bool:
-        return task in state.tasks and self.has_joined(state, task) and state.tasks[task].state is not State.DEAD
 
     def _newcomers(self, state: ClusterState) -> list[TaskName]:
         return [
@@ -141,7 +160,10 @@ class Connection:
             give_up = time.monotonic() + _RETRY_SECONDS
             while self.is_behind(state := self.view.state()) and not self.blocker(state):
                 try:
-                    self._update(self.view, state)
+                    with self.gate.updating():
+                        # The cluster may have changed again while calls were finishing.
+                        if not self.blocker(state := self.view.state()):
+                            self._update(self.view, state)
                 except NativeError as error:
                     # Most likely a task has just died, and the next state will say so.
                     if time.monotonic() > give_up:
@@ -150,7 +172,7 @@ class Connection:
                     self.view.await_change(state.version, 0.1)
 
     def _update(self, view: ClusterView, state: ClusterState) -> None:
-        members = {t: m for t, m in self.joined.items() if self._is_alive(state, t) and self.knows(t)}
+        members = {t: m for t, m in self.joined.items() if state.is_alive(t, m.life) and self.knows(t)}
         for task in members:
             # A connection that was just reset fails one call, and that must not be the update's own.
             if not self.context.is_alive(task.path):
@@ -200,9 +222,16 @@ def _add_device_filters(server_def: protos.Proto, settings: Settings) -> None:
             jobs[job].tasks[number].device_filters[:] = filters
 
 
+def _leave_parents_connections() -> None:
+    if dialled := {member.address for connection in _open for member in connection.joined.values()}:
+        disown_calls_to(dialled)
+    _open.clear()
+
+
+_open: set[Connection] = set()
 _idle: list[Connection] = []
 _idle_lock = threading.Lock()
-os.register_at_fork(after_in_child=_idle.clear)
+os.register_at_fork(after_in_child=_leave_parents_connections)
 
 
 def _new_connection(settings: Settings) -> Connection:

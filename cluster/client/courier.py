@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,12 +22,15 @@ from cluster.native.library import NativeError
 from cluster.native.ops import BoundOp
 from cluster.native.shapes import Spec
 from cluster.network.channels import open_channel
-from cluster.topology.names import Device
-from cluster.topology.state import State, Task
+from cluster.topology.names import Device, TaskName
 
-_ENQUEUE = "/tensorflow.eager.EagerService/Enqueue"
 # Tasks keep 32 bits of an id, and TensorFlow's client has the positive ones. Calls under way may take a few more.
 _FIRST_OP_ID, _LAST_OP_ID = -2, -(2**31) + 2**24
+
+
+def new_op_ids() -> Iterator[int]:
+    """For all couriers of one context. A late request for one life must not name a tensor of the next on its port."""
+    return itertools.count(_FIRST_OP_ID, -1)
 
 
 class _CourierHandle(Handle):
@@ -96,19 +99,30 @@ class Courier:
     grpcio would leave its locks held.
     """
 
-    def __init__(self, context: Context, task: Task, address: str, is_direct: bool) -> None:
+    def __init__(
+        self,
+        context: Context,
+        task: TaskName,
+        life: int,
+        address: str,
+        *,
+        is_direct: bool,
+        is_alive: Callable[[], bool],
+        op_ids: Iterator[int],
+    ) -> None:
         self.context = context
-        self.life = task.life
+        self.life = life
         self.is_direct = is_direct
         self.is_spent = False
-        self.device = Device(task.name).path
+        self.device = Device(task).path
         # Values that came with their op's answer. Each serves one fetch.
         self.previews: dict[Address, bytes] = {}
         self._task = task
+        self._is_alive = is_alive
         self._context_id = context.id
-        self._op_ids = itertools.count(_FIRST_OP_ID, -1)
+        self._op_ids = op_ids
         self._channel = open_channel(address)
-        self._enqueue = self._channel.unary_unary(_ENQUEUE, _registered_method=True)
+        self._enqueue = self._channel.unary_unary(requests.ENQUEUE, _registered_method=True)
         self._garbage = Garbage(self._start_freeing)
         self._freeing: set[Any] = set()
 
@@ -179,14 +193,14 @@ class Courier:
             text = error.details() or ""
             # A connection that breaks during a call has no code of its own.
             code = Code.UNAVAILABLE if text.startswith("Stream removed") else Code(error.code().name)
-            raise NativeError(code, f"{text}\nThis came from remote target {self._task.name.path}") from None
+            raise NativeError(code, f"{text}\nThis came from remote target {self._task.path}") from None
         except ValueError:
             raise NativeError(Code.UNAVAILABLE, f"the connection to {self._task} is closed") from None
         answers: Sequence[protos.Proto] = protos.parse("eager.EnqueueResponse", response).queue_response
         return answers
 
     def _start_freeing(self, group: Sequence[Address]) -> None:
-        if self._task.state is State.DEAD:
+        if not self._is_alive():
             # Its port is anyone's by now, and gRPC would keep dialling it.
             self.close()
             return

@@ -10,7 +10,7 @@ from cluster.errors import CallError, Code, RemoteError, unknown
 from cluster.native.library import NativeError
 from cluster.topology.faults import RpcFailure
 from cluster.topology.names import TaskName, tasks_mentioned
-from cluster.topology.state import ClusterState, State, Task
+from cluster.topology.state import ClusterState, State, TaskStatus
 
 # With these the answer was lost, which says nothing of whether the work was done.
 LOST_ANSWER = (Code.UNAVAILABLE, Code.ABORTED, Code.CANCELLED, Code.DEADLINE_EXCEEDED, Code.UNKNOWN)
@@ -19,7 +19,7 @@ _INJECTED = re.compile(r"\[(?:graph pass|kernel construction|fail_rpc) on (\w+:\
 _DECORATION = re.compile(r"\{\{function_node \S+\}\} ?|\[type\.googleapis\.com.*|^[A-Z_]{7,}: ")
 
 
-def _with_log(message: str, task: Task | None) -> str:
+def _with_log(message: str, task: TaskStatus | None) -> str:
     return f"{message}\nThe log of {task.name} ends:\n{task.log_tail}" if task and task.log_tail else message
 
 
@@ -43,7 +43,7 @@ def unreachable(state: ClusterState, connection: Connection, name: TaskName) -> 
 
 
 def stale_handle(state: ClusterState, task: TaskName, life: int) -> RemoteError:
-    reason = f"{task} was {state.superseded[life]}" if life in state.superseded else "the client left its cluster"
+    reason = f"{task} was {state.superseded[life].fate}" if life in state.superseded else "the client left its cluster"
     return RemoteError(f"This value lived on {task}, and was lost when {reason}.", Code.FAILED_PRECONDITION, task)
 
 
@@ -80,7 +80,7 @@ def is_unexplained(call: Call, error: NativeError, state: ClusterState, client: 
 def _ended_during(call: Call, state: ClusterState) -> tuple[TaskName, str] | None:
     for task, life in call.lives.items():
         if life in state.superseded:
-            return task, f"{task} was {state.superseded[life]} during the call"
+            return task, f"{task} was {state.superseded[life].fate} during the call"
     return None
 
 

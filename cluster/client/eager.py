@@ -14,6 +14,7 @@ from cluster.client.tensor import PackedTensor, Tensor
 from cluster.client.transfer import check_size, download, move
 from cluster.client.value import Value
 from cluster.errors import CallError, Code, RemoteError
+from cluster.forks import Runtime
 from cluster.native.dtypes import Array, DType
 from cluster.native.handles import ArrayHandle, Handle, from_array
 from cluster.native.ops import BoundOp, effects
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     from cluster.client.client import Client
 
 
-_STRANDED_BYTES = 2**20
 _MAX_ENCLOSED_INPUTS = 256
 
 
@@ -177,6 +177,7 @@ class Eager:
     def own(self, operand: Operand) -> Tensor:
         """The operand as a tensor of this session. A literal is copied now, so later changes to it do not count."""
         if isinstance(operand, Literal):
+            Runtime.check()
             handle = from_array(self._context.pointer, *operand)
             value = Value(handle, operand.element_type, operand.array.shape, self.session.home, self.session.life)
             return Tensor(self, value.dtype, value.device, value)
@@ -232,24 +233,13 @@ class Eager:
     def _bring(self, call: Call, value: Value, device: Device, commit: bool = True) -> Value:
         life = self._life_at(call, device)
         call.focus = device.task if value.device.task == self.session.name else value.device.task
-        self._check_not_cut(value, device.task)
         if commit:
             self.session.scheduler.commit(call)
         return Value(move(self.session.dispatch(call), value, device), value.dtype, value.shape, device, life)
 
     def download(self, call: Call, value: Value) -> Array:
         self.session.check_alive(call, value)
-        self._check_not_cut(value, self.session.name)
         return download(self.session.dispatch(call), value)
-
-    def _check_not_cut(self, value: Value, receiver: TaskName) -> None:
-        """A tensor that was sent and cannot be received stays with its sender, so a large one is not sent in vain."""
-        sender = value.device.task
-        if value.byte_size >= _STRANDED_BYTES and self.session.view.state().is_cut(receiver, sender):
-            task = receiver if sender == self.session.name else sender
-            raise RemoteError(
-                f"The copy failed on {task}: {sender} is cut off from {receiver}.", Code.UNAVAILABLE, task
-            )
 
     @staticmethod
     def _check_readable(dtype: DType) -> None:

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Sequence
 
 from cluster.client.function_graph import FunctionGraph
+from cluster.client.update_gate import UpdateGate
 from cluster.errors import Code
 from cluster.native.context import Cancellation, Context
 from cluster.native.handles import Handle
@@ -25,8 +26,9 @@ class FunctionRegistry:
     anew for each task that calls it, and that task's stream is confirmed. Other tasks get their parts with the call.
     """
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, gate: UpdateGate) -> None:
         self._context = context
+        self._gate = gate
         self._lock = threading.Lock()
         self._current: weakref.WeakKeyDictionary[FunctionGraph, dict[TaskName, tuple[int | None, Names]]]
         self._current = weakref.WeakKeyDictionary()
@@ -89,14 +91,15 @@ class FunctionRegistry:
                 raise NativeError(graph.fault.code, f"{graph.fault.message} {graph.fault.mark}]\n{error}") from None
             raise
 
-    def sweep(self) -> None:
-        with self._lock:
-            self._sweep()
-
-    def clear(self) -> None:
-        with self._lock:
-            self._current.clear()
-            self._sweep()
+    def sweep(self, everything: bool = False) -> None:
+        self._gate.enter(thread := threading.get_ident())
+        try:
+            with self._lock:
+                if everything:
+                    self._current.clear()
+                self._sweep()
+        finally:
+            self._gate.leave(thread)
 
     def _sweep(self) -> None:
         # A removal that fails takes the messages behind it down too.

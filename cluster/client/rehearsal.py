@@ -36,6 +36,9 @@ class Rehearsal(Client):
         handle = Symbol(self._trace, "variable", Spec(DType.resource, ()), Device.parse(task or self._name))
         return Variable(self, handle, spec._replace(constant=None))
 
+    def _private_name(self) -> dict[str, str]:
+        return {}
+
     def _pack(self, parts: Sequence[Tensor]) -> Tensor:
         return Symbol(self._trace, "packed", parts[0].spec, Device(self._name), tuple(parts))
 

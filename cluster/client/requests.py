@@ -13,9 +13,10 @@ from cluster.native.addresses import Address
 from cluster.native.dtypes import Array, DType, fill_tensor_proto
 from cluster.native.ops import Attrs, BoundOp, bind
 
+ENQUEUE = "/tensorflow.eager.EagerService/Enqueue"
 PREVIEW_BYTES = 2**12
 # An op with this id keeps no output, and answers with values instead of shapes.
-_ANSWER_WITH_VALUES = -1
+ANSWER_WITH_VALUES = -1
 Fields = dict[str, Any]
 
 
@@ -47,7 +48,7 @@ def drop(address: Address) -> Fields:
 
 def show(source: Fields, dtype: DType, device: str) -> Fields:
     """Answers with a tensor's value."""
-    return run(_ANSWER_WITH_VALUES, bind("Identity", (dtype,)), device, [source])
+    return run(ANSWER_WITH_VALUES, bind("Identity", (dtype,)), device, [source])
 
 
 def show_start(source: Fields, dtype: DType, device: str, scratch: Address) -> list[Fields]:
@@ -57,7 +58,7 @@ def show_start(source: Fields, dtype: DType, device: str, scratch: Address) -> l
     bounds = _indices(0, PREVIEW_BYTES // dtype.numpy.itemsize, 1)
     return [
         run(scratch.op_id, flatten, device, [source, *_indices(-1)]),
-        run(_ANSWER_WITH_VALUES, cut, device, [stored(scratch, device), *bounds]),
+        run(ANSWER_WITH_VALUES, cut, device, [stored(scratch, device), *bounds]),
         drop(scratch),
     ]
 
@@ -67,8 +68,8 @@ def show_strings(source: Fields, device: str, longest: int) -> list[Fields]:
     cut = bind("Substr", (DType.string, DType.int64, DType.int64))
     bounds = [enclosed(np.array(bound, np.int64), DType.int64) for bound in (0, longest)]
     return [
-        run(_ANSWER_WITH_VALUES, bind("StringLength", (DType.string,)), device, [source]),
-        run(_ANSWER_WITH_VALUES, cut, device, [source, *bounds]),
+        run(ANSWER_WITH_VALUES, bind("StringLength", (DType.string,)), device, [source]),
+        run(ANSWER_WITH_VALUES, cut, device, [source, *bounds]),
     ]
 
 

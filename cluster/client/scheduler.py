@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import os
 import threading
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -38,6 +39,9 @@ class Call:
     result: Any = None
     error: BaseException | None = None
     cancellation: Cancellation | None = None
+    # Of a call that can block: the CPU clock of the thread that sends it, and its error once it is cancelled.
+    sender_clock: int | None = None
+    interruption: BaseException | None = None
     plan: Plan | None = None
     # Whether its result shows state. If not, a write before it that failed is no reason to fail it too.
     reads = True
@@ -91,8 +95,9 @@ class Call:
 
 
 class Scheduler:
-    def __init__(self, run: Callable[[Call], Any]) -> None:
+    def __init__(self, run: Callable[[Call], Any], cancel: Callable[[Call], None]) -> None:
         self._run = run
+        self._cancel = cancel
         self._lock = threading.RLock()
         self._tails: dict[Hashable, list[Call]] = {}
         self._running_pure: dict[tuple[TaskName, ...], int] = defaultdict(int)
@@ -140,8 +145,23 @@ class Scheduler:
             if call.is_done:
                 raise AbandonedError
             call.is_committed = True
+            if call.blocks:
+                call.sender_clock = time.pthread_getcpuclockid(threading.get_ident())
             call.cancellation = Cancellation() if cancellable else None
             return call.cancellation
+
+    def interrupt(self, call: Call, make_error: Callable[[], BaseException]) -> bool:
+        """Begin to cancel a blocked call, which then ends with that error unless it succeeds first.
+
+        False if the call is not one that can block, or has not been sent.
+        """
+        with self._lock:
+            if call.is_settled or not (call.blocks and call.is_committed):
+                return False
+            if not call.interruption:
+                call.interruption = make_error()
+                in_background(lambda: self._cancel(call))
+            return True
 
     def abandon(self, call: Call, make_error: Callable[[], BaseException], *, fence: bool) -> None:
         """Give the call's waiters an error now. With `fence`, a write under way stays ahead of later work."""
@@ -149,17 +169,19 @@ class Scheduler:
             # A call that is done but not settled has been given up once, and is a fence that may now be lifted.
             if call.is_settled or (call.is_done and fence):
                 return
+            # It may have been sent just now.
+            fence |= self.interrupt(call, make_error)
             call.conclude(None, make_error())
             for waiter in call.followers:
                 if call in waiter.needs and not waiter.is_asynchronous:
                     waiter.conclude(None, call.error)
-            if fence and call.is_committed and call.writes and not call.blocks:
+            if fence and call.is_committed and call.writes:
                 for task in call.writes:
                     call.lanes.append(task)
                     self._tails.setdefault(task, []).append(call)
                 return
             if call.cancellation:
-                in_background(call.cancellation.cancel)
+                in_background(lambda: self._cancel(call))
             if call.is_started:
                 self._settle(call)
 
@@ -255,9 +277,9 @@ _workers = _Workers()
 os.register_at_fork(after_in_child=_workers.idle.clear)
 
 
-def in_background(work: Callable[[], Any]) -> Call:
-    """Run `work` on a worker thread, outside any order."""
-    call = Call("", (TaskName(),), work=lambda _: None)
+def in_background(work: Callable[[], Any], what: str = "", task: str = "") -> Call:
+    """Run `work` on a worker thread, outside any order. `what` and `task` name it if it times out."""
+    call = Call(what, (TaskName(task),), work=lambda _: None)
 
     def perform() -> Callable[[], None]:
         try:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import math
 import secrets
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from cluster.client import connection as connections
 from cluster.client import diagnosis
+from cluster.client.arrival import await_arrival
 from cluster.client.connection import Settings
 from cluster.client.dispatch import Dispatch
 from cluster.client.function_registry import FunctionRegistry
@@ -20,6 +22,7 @@ from cluster.client.scheduler import Call, Scheduler, in_background
 from cluster.client.value import Value
 from cluster.client.view import ClusterView
 from cluster.errors import CallError, Code, RemoteError
+from cluster.forks import Runtime
 from cluster.native.dtypes import Array
 from cluster.native.library import NativeError
 from cluster.topology.names import Device, TaskName
@@ -30,6 +33,7 @@ _MAX_UNSEEN_ERRORS = 1000
 _DEATH_NOTICE_SECONDS = 0.5
 _FAILURE_POLL_SECONDS = 0.005
 _STALL_SECONDS = 0.5
+_CANCEL_SECONDS = 0.8
 _UPDATE_SECONDS = 10.0
 
 
@@ -66,17 +70,17 @@ class Session:
         self.home = Device(self.name)
         self.life = secrets.randbits(63)
         self.is_closed = False
-        self.scheduler = Scheduler(self._run)
+        self.scheduler = Scheduler(self._run, self._send_cancellation)
         # Errors of asynchronous calls that nobody has had yet, each with the lives on which it cost a write.
         self._unseen: dict[BaseException | None, set[int]] = {}
         self.connection = connections.acquire(settings, view)
-        self.functions = FunctionRegistry(self.connection.context)
+        self.functions = FunctionRegistry(self.connection.context, self.connection.gate)
         try:
             self.connection.open(view, scope)
-            connecting = Call("Connecting", (self.name,), lambda _: self.connection.follow())
-            self.scheduler.submit(connecting, asynchronous=False)
+            connecting = in_background(self.connection.follow, "Connecting", self.name)
             # Tasks known to be paused or cut off are left out, so a short timeout would only punish a slow machine.
             connecting.wait(max(_UPDATE_SECONDS - (options.timeout or 0), 0))
+            self._await(connecting, own=False)
             self.result(connecting)
         except BaseException:
             self.close()
@@ -84,6 +88,7 @@ class Session:
 
     def submit(self, call: Call, *, wait: bool = False) -> None:
         """Start the call, and finish it too unless this thread is asynchronous and `wait` is not set."""
+        Runtime.check()
         if self.is_closed:
             raise CallError(f"{self.name} is closed.", Code.FAILED_PRECONDITION, self.name)
         asynchronous = self.options.asynchronous and not wait
@@ -109,37 +114,51 @@ class Session:
 
     def _await(self, call: Call, own: bool) -> None:
         """Running out of time ends the caller's `own` call. Earlier asynchronous work goes on, unless it blocks."""
+        Runtime.check()
         try:
             if call.wait(self.options.time_left):
                 return
         except KeyboardInterrupt:
             if own:
-                self._give_up(call, Code.CANCELLED, "was interrupted", fence=True)
+                self._give_up([call], Code.CANCELLED, "was interrupted")
             raise
         how = f"did not finish in {self.options.timeout:g} s"
-        state = self.view.state()
-        error = diagnosis.given_up(call, state, self.name, Code.DEADLINE_EXCEEDED, how)
+        error = diagnosis.given_up(call, self.view.state(), self.name, Code.DEADLINE_EXCEEDED, how)
         blocked = [other for other in (call, *call.needs) if other.blocks and other.is_started]
-        for other in [call, *blocked] if own else blocked:
-            self._give_up(other, Code.DEADLINE_EXCEEDED, how, fence=True)
-        if not own:
+        self._give_up([call, *blocked] if own else blocked, Code.DEADLINE_EXCEEDED, how)
+        if not own and (call.error or not call.is_done):
             error.outcome_unknown = True
             raise error
 
-    def _give_up(self, call: Call, code: Code, how: str, fence: bool) -> None:
-        state = self.view.state()
-        self.scheduler.abandon(call, lambda: diagnosis.given_up(call, state, self.name, code, how), fence=fence)
+    def _give_up(self, calls: Iterable[Call], code: Code, how: str, end_functions: bool = False) -> None:
+        """A write under way stays ahead of later work, unless it is a function's and those are to be ended.
 
-    def cancel(self, call: Call) -> None:
-        if not call.is_settled:
-            self._give_up(call, Code.CANCELLED, "was cancelled", fence=call.cancellation is None)
+        A blocked call gets a moment for its cancellation to take effect. So an item that a dequeue takes meanwhile
+        reaches its caller, and one that is enqueued afterwards is not taken.
+        """
+        state, blocked = self.view.state(), []
+        for call in calls:
+            make_error = functools.partial(diagnosis.given_up, call, state, self.name, code, how)
+            if self.scheduler.interrupt(call, make_error):
+                blocked.append((call, make_error))
+            else:
+                self.scheduler.abandon(call, make_error, fence=not (end_functions and call.cancellation))
+        give_up = time.monotonic() + _CANCEL_SECONDS
+        for call, make_error in blocked:
+            call.wait(0 if state.trouble(call.tasks, self.name) else give_up - time.monotonic())
+            self.scheduler.abandon(call, make_error, fence=True)
+
+    def cancel(self, *calls: Call) -> None:
+        Runtime.check()
+        self._give_up(calls, Code.CANCELLED, "was cancelled", end_functions=True)
 
     def cancel_all(self) -> None:
+        Runtime.check()
         # Latest first, or ending one call would start the next.
-        for call in reversed(self.scheduler.snapshot()):
-            self.cancel(call)
+        self.cancel(*reversed(self.scheduler.snapshot()))
 
     def wait(self) -> None:
+        Runtime.check()
         with self.options:
             for call in self.scheduler.snapshot():
                 if call.is_asynchronous:
@@ -175,9 +194,8 @@ class Session:
                     if not unfinished[0].wait(_FAILURE_POLL_SECONDS) and left is not None and left < 0:
                         self._await(unfinished[0], own=True)
             finally:
-                for call in reversed(calls):
-                    if not call.is_done:
-                        self._give_up(call, Code.CANCELLED, "was cancelled", fence=True)
+                self._give_up([call for call in reversed(calls) if not call.is_done], Code.CANCELLED, "was cancelled")
+                for call in calls:
                     self._unseen.pop(call.error, None)
 
     def settle(self) -> None:
@@ -194,16 +212,17 @@ class Session:
 
     def follow(self) -> None:
         """After a change to the cluster. If the update fails, the next call that needs it says why."""
+        Runtime.check()
         if not self.is_closed and self.connection.is_behind(self.view.state()):
             patience = min((self.options.timeout or math.inf) + _STALL_SECONDS, _UPDATE_SECONDS)
             in_background(self.connection.follow).wait(patience)
 
     def close(self, leave: bool = False) -> None:
         """`leave` is for servers that outlive this process's use of them. It costs an update, and so four threads."""
-        if not self.is_closed:
+        if not (self.is_closed or Runtime.is_inherited):
             self.is_closed = True
             self.cancel_all()
-            in_background(self.functions.clear).wait(_STALL_SECONDS)
+            in_background(lambda: self.functions.sweep(everything=True)).wait(_STALL_SECONDS)
             if leave:
                 in_background(self.connection.leave).wait(_STALL_SECONDS)
             connections.release(self.connection)
@@ -220,9 +239,6 @@ class Session:
             return self.life
         if task not in call.lives:
             state = self.view.state()
-            if task in state.tasks and not self.connection.has_joined(state, task):
-                self.connection.follow()
-                state = self.view.state()
             if task not in state.tasks or not self.connection.knows(task):
                 raise diagnosis.unknown_task(state, self.connection, task)
             if state.tasks[task].state is State.DEAD or not self.connection.has_joined(state, task):
@@ -234,6 +250,7 @@ class Session:
 
     def take_preview(self, value: Value) -> Array | None:
         """The value that came with its op's answer, unless fetching it now might end otherwise. Sends nothing."""
+        Runtime.check()
         if (
             self.is_closed
             or not (courier := self.connection.couriers.get(value.life))
@@ -268,7 +285,7 @@ class Session:
                 self._raise_unseen_write_error(call)
             return self._attempt(call)
         except RemoteError as error:
-            if call.is_asynchronous and not call.is_done:
+            if call.is_asynchronous and not (call.is_done or call.interruption):
                 written = self._lives_of(call.writes)
                 if len(self._unseen) < _MAX_UNSEEN_ERRORS or (written and written not in list(self._unseen.values())):
                     self._unseen[error] = self._unseen.get(error, set()) | written
@@ -291,10 +308,26 @@ class Session:
 
     def _attempt(self, call: Call) -> Any:
         work: Callable[[Call], Any] = call.work or (lambda _: None)
+        connection, state = self.connection, self.view.state()
+        if any(task in state.tasks and not connection.has_joined(state, task) for task in call.tasks):
+            connection.follow()
+        connection.gate.enter(call, call.blocks)
         try:
             return work(call)
-        except NativeError as error:
-            state = self.view.state()
-            if not call.is_done and diagnosis.is_unexplained(call, error, state, self.name):
-                state = self.view.await_change(state.version, _DEATH_NOTICE_SECONDS)
-            raise diagnosis.failed(call, error, state, self.name) from None
+        except NativeError as raised:
+            error = raised.with_traceback(None)
+        finally:
+            connection.gate.leave(call)
+        if call.interruption:
+            await_arrival(connection.context, call.writes)
+            raise call.interruption
+        state = self.view.state()
+        if not call.is_done and diagnosis.is_unexplained(call, error, state, self.name):
+            state = self.view.await_change(state.version, _DEATH_NOTICE_SECONDS)
+        raise diagnosis.failed(call, error, state, self.name)
+
+    def _send_cancellation(self, call: Call) -> None:
+        if call.blocks:
+            await_arrival(self.connection.context, call.writes, call.sender_clock)
+        if call.cancellation:
+            call.cancellation.cancel()

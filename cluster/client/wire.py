@@ -7,12 +7,13 @@ import itertools
 
 import numpy as np
 
-from cluster.client.courier import Courier
+from cluster.client import requests
 from cluster.client.dispatch import Dispatch
 from cluster.client.scheduler import in_background
+from cluster.client.stranded import Stranded
 from cluster.client.value import Value
 from cluster.native.dtypes import DType
-from cluster.native.handles import ArrayHandle, Handle
+from cluster.native.handles import Handle
 from cluster.native.library import NativeError
 from cluster.native.ops import BoundOp, bind, encode_attr
 from cluster.topology.names import Device
@@ -33,33 +34,31 @@ def over_wire(dispatch: Dispatch, value: Value, target: Device) -> Handle:
     except IndexError:
         wire = b"tfcluster_%d" % next(_wire_numbers)
     source = value.device.path
-    send, receive = _wire_ops(wire, source, dispatch.connection.incarnations[source], target.path, value.dtype)
-    courier = dispatch.courier_to(value.device)
+    connection, incarnation = dispatch.connection, dispatch.connection.incarnations[source]
+    send, receive = _wire_ops(wire, source, incarnation, target.path, value.dtype)
+    courier, sender_address = dispatch.courier_to(value.device), connection.address_of(value.device.task)
 
     def pull() -> list[Handle]:
         # Never cancelled: the sender would abort every later transfer of this client.
         return dispatch.execute(receive, target, ())
 
-    if courier and courier.is_direct and value.dtype.is_plain and value.byte_size <= _OVERLAP_BYTES:
-        receiving = in_background(pull)
-        _send_to_waiting_receiver(courier, send, value)
-        received: list[Handle] = receiving.outcome()
-    else:
-        dispatch.execute(send, value.device, [value.handle])
-        received = pull()
-    # After a failure the name is not freed, as the tensor may still lie under it.
+    try:
+        if courier and courier.is_direct and value.dtype.is_plain and value.byte_size <= _OVERLAP_BYTES:
+            receiving = in_background(pull)
+            courier.execute(send, [value.handle])
+            received: list[Handle] = receiving.outcome()
+        else:
+            dispatch.execute(send, value.device, [value.handle])
+            received = pull()
+    except NativeError:
+        # The name is not used again, since a filler may be left under it.
+        nothing = requests.enclosed(np.empty(0, value.dtype.numpy), value.dtype)
+        filler = requests.run(requests.ANSWER_WITH_VALUES, send, source, [nothing])
+        key = f"{source};{incarnation % 2**64:016x};{target.path};{wire.decode()};0:0"
+        connection.stranded.add(sender_address, Stranded(connection.context.id, key, filler))
+        raise
     _free_wires.append(wire)
     return received[0]
-
-
-def _send_to_waiting_receiver(courier: Courier, send: BoundOp, value: Value) -> None:
-    try:
-        courier.execute(send, [value.handle])
-    except NativeError:
-        # It would hold a thread of its task for good. Behind a proxy, a partition could stop this too.
-        nothing = ArrayHandle(courier.context.pointer, np.empty(0, value.dtype.numpy), value.dtype)
-        in_background(lambda: courier.execute(send, [nothing]))
-        raise
 
 
 @functools.lru_cache(maxsize=4096)

@@ -18,7 +18,7 @@ from cluster.report.summary import printable
 from cluster.report.terminal import table
 from cluster.topology import definitions
 from cluster.topology.names import known_group
-from cluster.topology.state import State, Task
+from cluster.topology.state import State, TaskStatus
 
 _FOLLOW_SECONDS = 0.05
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -34,7 +34,7 @@ def describe_cluster(cluster: Cluster) -> dict[str, Any]:
     return {"name": cluster.name, "cluster": definitions.cluster_dict(state.addresses), "tasks": tasks}
 
 
-def _memory(task: Task) -> int | None:
+def _memory(task: TaskStatus) -> int | None:
     """The proportional set size, which counts the library that all tasks share only once."""
     import psutil
 
@@ -86,7 +86,7 @@ def ps(name: str | None, as_json: bool) -> None:
         if not as_json:
             click.echo(task_table(cluster, with_usage=True))
             return
-        description, tasks, faults = describe_cluster(cluster), cluster.tasks, cluster.faults
+        description, tasks, faults = describe_cluster(cluster), cluster.state.tasks, cluster.faults
         for entry in description["tasks"]:
             entry["memory"] = _memory(tasks[entry["task"]])
             entry["faults"] = [str(fault) for fault in faults if entry["task"] in fault.tasks]

@@ -8,10 +8,10 @@ import click
 
 from cluster.commands import options
 from cluster.control.cluster import Cluster
+from cluster.control.task import Task
 from cluster.scenario.cluster_steps import CLUSTER_STEPS, ClusterStep
 from cluster.scenario.step import Group, Place
 from cluster.topology.fields import fields_of
-from cluster.topology.state import Task
 
 _HELP = {
     "signal": "By name or number. Default: KILL.",
@@ -30,8 +30,10 @@ def _command(kind: type[ClusterStep]) -> click.Command:
     def act(name: str | None, **fields: Any) -> None:
         step = kind.parse(fields)
         with Cluster.attach(name) as cluster:
-            if isinstance(task := step.apply(cluster), Task):
-                click.echo(f"{task.name} {task.address}")
+            if isinstance(result := step.apply(cluster), Task):
+                click.echo(f"{result.name} {result.address}")
+            elif remark := step.describe(result):
+                click.echo(remark)
 
     for key, field in reversed(fields_of(kind).items()):
         if field.required:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import secrets
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ from cluster.topology.state import ClusterState
 
 class Board:
     def __init__(self) -> None:
-        self.state = ClusterState()
+        self.state = ClusterState(id=secrets.randbits(63))
         self.changed = threading.Condition()
         # Called at each change, before whoever waits for it goes on. They must not wait.
         self.watchers: set[Callable[[], None]] = set()

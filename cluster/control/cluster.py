@@ -6,23 +6,27 @@ import atexit
 import contextlib
 import os
 import re
+import secrets
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
+from cluster import forks
 from cluster.control import logs
 from cluster.control.fault import Fault
 from cluster.control.preload import loading_client
+from cluster.control.task import Task
 from cluster.errors import ClusterError, Code, ConfigError, RemoteError, unknown
 from cluster.events import Event, History
 from cluster.installation import require_linux
+from cluster.interrupts import uninterrupted
 from cluster.topology import definitions, faults
 from cluster.topology.config import ClusterConfig
 from cluster.topology.faults import AnyFault
 from cluster.topology.fields import ByteRate, Duration, Signal
 from cluster.topology.names import TaskName, known_group, known_task
-from cluster.topology.state import ClusterState, State, Task
+from cluster.topology.state import ClusterState, KillOutcome, State, TaskStatus
 
 if TYPE_CHECKING:
     from cluster.client.attachment import Attachment
@@ -37,6 +41,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _LOG_POLL_SECONDS = 0.002
+_STOP_POLL_SECONDS = 0.05
 
 
 class _Tasks(dict[str, Task]):
@@ -83,6 +88,7 @@ class Cluster:
         self._attachment: Attachment | None = None
         self._sessions: list[Session] = []
         self._log_readers: dict[TaskName, logs.LogReader] = {}
+        self._handles: dict[int, Task] = {}
         self._run: Run | None = None
         self._lock = threading.RLock()
         self._pid = os.getpid()
@@ -118,7 +124,9 @@ class Cluster:
 
         Unless `for_clients` is false, this process loads what a client needs while it waits for the tasks.
         """
-        if self._started or not for_clients:
+        if self._started:
+            return self
+        if not for_clients or forks.Runtime.is_inherited:
             return self._start({})
         with loading_client():
             return self._start({})
@@ -142,17 +150,25 @@ class Cluster:
                 if self._publication:
                     self._publication.serve(self._started, self.stop)
             except BaseException:
-                self.stop()
-                self._started = None
+                try:
+                    uninterrupted(self._close_all)
+                finally:
+                    self._started = None
                 raise
         return self
 
     def stop(self) -> None:
         """Close the clients, kill and reap every task, and free the ports. Stopping twice is harmless."""
         # A forked copy of this process must not stop its parent's cluster.
-        if os.getpid() != self._pid:
-            return
-        with self._lock, contextlib.ExitStack() as cleanup:
+        if os.getpid() == self._pid:
+            uninterrupted(self._stop)
+
+    def _stop(self) -> None:
+        with self._lock:
+            self._close_all()
+
+    def _close_all(self) -> None:
+        with contextlib.ExitStack() as cleanup:
             atexit.unregister(self.stop)
             if publication := self._publication:
                 self._publication = None
@@ -169,15 +185,16 @@ class Cluster:
 
     def down(self) -> None:
         """Stop the cluster, even if another process runs it."""
+        self._check_not_inherited()
         if self._is_attached:
             cast(Any, self._started).shut_down()
         self.stop()
 
     def join(self) -> None:
         """Wait until another thread or process stops the cluster."""
-        state = self.state
-        while not state.stopped:
-            state = self._owner.await_change(state.version, 60)
+        # Waiting on the owner's condition instead, Ctrl-C could leave its lock held.
+        while not self.state.stopped:
+            time.sleep(_STOP_POLL_SECONDS)
 
     def __enter__(self) -> Self:
         return self.start()
@@ -189,8 +206,13 @@ class Cluster:
     def _owner(self) -> Owner:
         if not self._started:
             self.start()
+        self._check_not_inherited()
         assert self._started
         return self._started
+
+    def _check_not_inherited(self) -> None:
+        if self._started and not self._is_attached and os.getpid() != self._pid:
+            raise forks.refusal("This cluster belongs to the process from which this one was forked")
 
     @property
     def outlives_clients(self) -> bool:
@@ -203,7 +225,10 @@ class Cluster:
 
     @property
     def tasks(self) -> Mapping[str, Task]:
-        return _Tasks(self.state.tasks.items())
+        return _Tasks((name, self._handle(status)) for name, status in self.state.tasks.items())
+
+    def _handle(self, status: TaskStatus) -> Task:
+        return self._handles.setdefault(status.life, Task(lambda: self.state, status))
 
     @property
     def addresses(self) -> dict[str, list[str]]:
@@ -246,6 +271,7 @@ class Cluster:
         With `explicit_placement`, an op's inputs must be on its task already. `device_filters` maps a job or task
         to the jobs and tasks that it may see.
         """
+        forks.Runtime.check()
         from cluster.client.client import Client
 
         return Client(
@@ -267,6 +293,7 @@ class Cluster:
 
     def attach_tensorflow(self) -> None:
         """Make the tasks devices of TensorFlow in this process, until the cluster stops or another is attached."""
+        forks.Runtime.check()
         from cluster.client.attachment import Attachment
 
         if not self._attachment or self._attachment is not Attachment.current:
@@ -274,22 +301,25 @@ class Cluster:
 
     def add(self, job: str) -> Task:
         """Start one more task in the job, under an index that the job has never had."""
-        return self._change(self._owner.add, str(job))
+        return self._handle(self._change(self._owner.add, str(job)))
 
     def remove(self, task: object) -> None:
         self._change(self._owner.remove, self._task(task))
 
     def replace(self, task: object) -> Task:
         """Kill the task, and start a new one of the same name on another port."""
-        return self._change(self._owner.replace, self._task(task))
+        return self._handle(self._change(self._owner.replace, self._task(task)))
 
     def restart(self, task: object) -> Task:
         """Kill the task if it is alive, and start a new one of the same name on the same port."""
-        return self._change(self._owner.restart, self._task(task))
+        return self._handle(self._change(self._owner.restart, self._task(task)))
 
-    def kill(self, task: object, signal: object = "KILL") -> None:
-        """Returns once the task is dead, or after two seconds if it survives a signal that it can catch."""
-        self._change(self._owner.kill, self._task(task), Signal.parse(signal))
+    def kill(self, task: object, signal: object = "KILL") -> KillOutcome:
+        """Returns "killed" once the task is dead, "survived" if it still runs after two seconds, or "already dead".
+
+        Only "killed" is true. Raises RemoteError if the task ran a program, and that has ended.
+        """
+        return self._change(self._owner.kill, self._task(task), Signal.parse(signal))
 
     def pause(self, task: object) -> Fault:
         """Freeze the task's process, as a long stall would."""
@@ -357,15 +387,21 @@ class Cluster:
 
         if self._is_attached:
             raise ConfigError("only the process that started a cluster can launch a program on it")
+        self._check_not_inherited()
         if self._run and not self._run.is_finished:
             raise ClusterError("a program is running on this cluster already; wait for it first")
         plan = LaunchPlan.make(self.config, program, args, **options)
         self._start({job: plan.launch for job in self.config.jobs if job not in plan.serve})
-        self._run = self._change(Run, self._owner, plan, self._history)
-        return self._run
+
+        def begin() -> Run:
+            self._run = Run(self._owner, plan, self._history)
+            return self._run
+
+        return self._change(begin)
 
     def wait(self, timeout: float | None = None) -> dict[str, Any]:
         """Wait for the launched program. Raises ProgramError if it fails."""
+        self._check_not_inherited()
         if not self._run:
             raise ClusterError("no program has been launched")
         return self._run.wait(timeout)
@@ -405,27 +441,36 @@ class Cluster:
         return known_group(source, ends), known_group(target, ends)
 
     def _open_sessions(self) -> list[Session]:
-        return [session for session in self._sessions if not session.is_closed]
+        return [session for session in self._sessions if not (session.is_closed or forks.Runtime.is_inherited)]
 
     def _change(self, verb: Callable[..., T], *arguments: Any) -> T:
         """Work written before a change runs before it, and clients have caught up when it returns."""
         for session in self._open_sessions():
             session.settle()
-        result = verb(*arguments)
+        result = uninterrupted(verb, *arguments)
         for session in self._open_sessions():
             session.follow()
-        if self._attachment:
+        if self._attachment and not forks.Runtime.is_inherited:
             self._attachment.follow()
         return result
 
     def _inject(self, fault: AnyFault) -> Fault:
-        return Fault(self._undo, self._change(self._owner.inject, fault), fault)
+        # Random, since kernel labels made from it live on in processes that serve many clusters.
+        handle = Fault(self._undo, secrets.randbits(48), fault)
+        try:
+            self._change(self._owner.inject, handle.id, fault)
+        except KeyboardInterrupt:
+            # The caller never gets the handle.
+            handle.undo()
+            raise
+        return handle
 
     def _undo(self, *fault_ids: int) -> None:
         if fault_ids and not self.state.stopped:
             self._change(self._owner.undo, fault_ids)
 
     def __repr__(self) -> str:
-        if not self._started or self.state.stopped:
+        if not self._started or (state := self._started.state()).stopped:
             return f"<Cluster {'stopped' if self._started else 'not started'}>"
-        return f"<Cluster {' '.join(f'{job}={len(tasks)}' for job, tasks in self.addresses.items())}>"
+        jobs = definitions.by_job(state.addresses)
+        return f"<Cluster {' '.join(f'{job}={len(tasks)}' for job, tasks in jobs.items())}>"

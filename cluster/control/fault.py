@@ -1,5 +1,6 @@
 """The handle of a lasting fault."""
 
+import os
 from collections.abc import Callable
 from typing import Self
 
@@ -11,6 +12,7 @@ class Fault:
 
     def __init__(self, undo: Callable[[int], None], fault_id: int, fault: AnyFault) -> None:
         self._undo = undo
+        self._pid = os.getpid()
         self.id = fault_id
         self.tasks = fault.tasks
         self._description = str(fault)
@@ -22,7 +24,9 @@ class Fault:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.undo()
+        # A forked child leaves the block too when it exits, and the fault is its parent's.
+        if os.getpid() == self._pid:
+            self.undo()
 
     def __str__(self) -> str:
         return self._description

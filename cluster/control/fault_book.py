@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import secrets
 import signal
 
 from cluster.control.board import Board
@@ -18,6 +17,7 @@ from cluster.topology.faults import (
     Pause,
     TaskFault,
 )
+from cluster.topology.names import TaskName, known_task
 from cluster.topology.state import State
 
 _SIGNAL_SECONDS = 10.0
@@ -30,33 +30,35 @@ class FaultBook:
         self._board = board
         self._history = history
         self._in_process = in_process
+        supervisor.on_unpaused = self.forget_pauses
 
-    def inject(self, fault: AnyFault) -> int:
+    def inject(self, fault_id: int, fault: AnyFault) -> None:
         self._check(fault)
-        # Random, since kernel labels made from it live on in processes that serve many clusters.
-        fault_id = secrets.randbits(48)
         self._set(fault_id, fault, active=True)
         try:
             self._enforce(fault)
+            # Again, for a task that died meanwhile.
+            self._check(fault)
         except BaseException:
             self.undo(fault_id)
             raise
-        return fault_id
 
     def undo(self, fault_id: int) -> None:
         if fault := self._board.state.faults.get(fault_id):
             self._set(fault_id, fault, active=False)
             self._enforce(fault)
 
-    def forget_pauses(self, slot: Slot) -> None:
+    def forget_pauses(self, task: TaskName) -> None:
         """A pause ends with the process. Other faults belong to the task's name, and outlive it."""
         for fault_id, fault in self._board.state.faults.items():
-            if fault == Pause(slot.name):
+            if fault == Pause(task):
                 self._set(fault_id, fault, active=False)
 
     def _check(self, fault: AnyFault) -> None:
         if isinstance(fault, NetworkFault) and not self._supervisor.fabric.is_proxied:
             raise ConfigError(NEEDS_PROXY)
+        if isinstance(fault, Pause | FunctionFailure):
+            known_task(fault.task, self._supervisor.slots)
         if isinstance(fault, Pause):
             if self._in_process:
                 raise ConfigError(CANNOT_PAUSE)
@@ -73,9 +75,14 @@ class FaultBook:
             )
 
     def _set(self, fault_id: int, fault: AnyFault, active: bool) -> None:
-        others = {key: other for key, other in self._board.state.faults.items() if key != fault_id}
-        self._board.publish(faults=others | {fault_id: fault} if active else others)
-        self._history.record(FaultEvent(fault_id=fault_id, description=str(fault), tasks=fault.tasks, active=active))
+        with self._board.changed:
+            faults = self._board.state.faults
+            # The end of a paused task lifts its pause from another thread.
+            if active == (fault_id in faults):
+                return
+            others = {key: other for key, other in faults.items() if key != fault_id}
+            self._board.publish(faults=others | {fault_id: fault} if active else others)
+            self._history.note(FaultEvent(fault_id=fault_id, description=str(fault), tasks=fault.tasks, active=active))
 
     def _enforce(self, changed: AnyFault) -> None:
         faults = self._board.state.faults

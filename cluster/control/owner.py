@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import shutil
 import signal
@@ -12,15 +11,18 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 
 from cluster.control.board import Board
+from cluster.control.contexts import close_context
 from cluster.control.fault_book import NEEDS_PROXY, FaultBook
 from cluster.control.supervisor import Launch, Slot, Supervisor
-from cluster.errors import ClusterError, ConfigError
+from cluster.errors import ClusterError, Code, ConfigError, RemoteError
 from cluster.events import Event, FaultEvent, History, TaskEvent
 from cluster.network.plan import Route
-from cluster.topology.config import MAX_TASKS, Address, ClusterConfig, Job, Tasks, check_job_to_add
+from cluster.topology.config import MAX_TASKS, Address, ClusterConfig, Job, Tasks
 from cluster.topology.faults import AnyFault, LinkFault
+from cluster.topology.fields import signal_name
 from cluster.topology.names import TaskName, known_task
-from cluster.topology.state import ClusterState, Task
+from cluster.topology.numbering import Numbering, client_name
+from cluster.topology.state import ClusterState, KillOutcome, TaskStatus
 
 _GENTLE_SIGNAL_SECONDS = 2.0
 
@@ -46,8 +48,9 @@ class Owner:
         self._log_dir = tempfile.mkdtemp(prefix="tfcluster-logs-") if self._is_scratch else _made_folder(log_dir)
         self.supervisor = Supervisor(config, self.board, history, self._log_dir, self._is_scratch)
         self.faults = FaultBook(self.supervisor, self.board, history, config.in_process)
-        self._next_index = {name: max(job.tasks) + 1 for name, job in config.jobs.items()}
-        self._client_addresses: dict[int, str] = {}
+        self._numbering = Numbering(config.addresses)
+        # For the port of each client's server, its advertised address and its context.
+        self._client_routes: dict[int, tuple[str, int]] = {}
         self._clients_lock = threading.Lock()
 
     def start(self, programs: Mapping[str, Launch]) -> None:
@@ -63,6 +66,9 @@ class Owner:
             self.supervisor.publish()
 
     def stop(self) -> None:
+        # A launch that waits for TensorFlow to load would hold the lock for seconds.
+        self.supervisor.is_abandoned = True
+        self.board.publish()
         with self.lock:
             if self.board.state.stopped:
                 return
@@ -96,36 +102,37 @@ class Owner:
     def _slot(self, task: TaskName) -> Slot:
         return self.supervisor.slots[known_task(task, self.supervisor.slots)]
 
-    def add(self, job: str) -> Task:
+    def add(self, job: str) -> TaskStatus:
         with self.changing():
-            check_job_to_add(job, self._next_index)
             if len(self.supervisor.slots) >= MAX_TASKS:
                 raise ConfigError(f"the cluster has reached the limit of {MAX_TASKS} tasks")
-            names = (TaskName.of(job, index) for index in itertools.count(self._next_index.get(job, 0)))
-            name = next(name for name in names if name not in self.board.state.clients)
-            self._next_index[job] = name.number + 1
+            name = self._numbering.next_task(job, self.board.state.clients)
             slot = self.supervisor.allot(name, self._config.jobs.get(job, Job(Tasks())), Address())
             try:
                 self.revive([slot], "restarted")
             except BaseException:
+                self.end([slot])
                 self.supervisor.free(slot)
+                self.supervisor.publish("removed")
                 raise
             return slot.life.task
 
     def remove(self, task: TaskName) -> None:
         with self.changing():
             self.end([slot := self._slot(task)])
-            self.supervisor.free(slot)
-            self.supervisor.publish({slot.life.task.life: "removed"})
-            self._history.record(TaskEvent(task=task, change="removed"))
+            try:
+                self.supervisor.free(slot)
+            finally:
+                self.supervisor.publish("removed")
+                self._history.note(TaskEvent(task=task, change="removed"))
 
-    def restart(self, task: TaskName) -> Task:
+    def restart(self, task: TaskName) -> TaskStatus:
         with self.changing():
             self.end([slot := self._slot(task)])
             self.revive([slot], "restarted")
             return slot.life.task
 
-    def replace(self, task: TaskName) -> Task:
+    def replace(self, task: TaskName) -> TaskStatus:
         with self.changing():
             self.end([old := self._slot(task)])
             if old.job.gpus.each:
@@ -137,40 +144,48 @@ class Owner:
             self.revive([new], "replaced")
             return new.life.task
 
-    def kill(self, task: TaskName, number: int) -> None:
+    def kill(self, task: TaskName, number: int) -> KillOutcome:
         with self.changing():
-            slot = self._slot(task)
+            life = self._slot(task).life
+            was_alive = not life.is_over
             if number == signal.SIGKILL:
-                self.end([slot])
-            else:
-                self.supervisor.signal([slot.life], number, _GENTLE_SIGNAL_SECONDS)
-                self.faults.forget_pauses(slot)
+                self.supervisor.end([life])
+            elif not self.supervisor.signal([life], number, _GENTLE_SIGNAL_SECONDS):
+                life.last_signal = None
+                detail = f"survived {signal_name(number)}, and is still running"
+                self._history.note(TaskEvent(task=task, change="survived", detail=detail))
+                return KillOutcome.SURVIVED
+            if was_alive and not (number == signal.SIGKILL and life.task.exit_status == 0):
+                return KillOutcome.KILLED
+            if life.task.is_program:
+                message = f"There was nothing to kill on {task}: its program {life.task.ending} before that."
+                raise RemoteError(message, Code.FAILED_PRECONDITION, task)
+            return KillOutcome.ALREADY_DEAD
 
     def end(self, slots: Sequence[Slot]) -> None:
         self.supervisor.end([slot.life for slot in slots])
-        for slot in slots:
-            self.faults.forget_pauses(slot)
 
-    def revive(self, slots: Sequence[Slot], how: str) -> None:
-        earlier = {slot.life.task.life: how for slot in slots}
+    def revive(self, slots: Sequence[Slot], fate: str) -> None:
         self.supervisor.start(slots)
-        for slot in slots:
-            self.faults.arm(slot)
-        self.supervisor.publish(earlier)
+        try:
+            for slot in slots:
+                self.faults.arm(slot)
+        finally:
+            self.supervisor.publish(fate)
 
-    def inject(self, fault: AnyFault) -> int:
+    def inject(self, fault_id: int, fault: AnyFault) -> None:
         with self.changing():
-            return self.faults.inject(fault)
+            self.faults.inject(fault_id, fault)
 
     def undo(self, fault_ids: Sequence[int]) -> None:
-        with self.lock:
-            for fault_id in fault_ids if not self.board.state.stopped else ():
-                self.faults.undo(fault_id)
+        # One that cannot be undone does not keep the others in force.
+        with self.lock, contextlib.ExitStack() as each:
+            for fault_id in reversed(fault_ids) if not self.board.state.stopped else ():
+                each.callback(self.faults.undo, fault_id)
 
     def resume(self, task: TaskName) -> None:
         with self.changing():
-            self.faults.forget_pauses(slot := self._slot(task))
-            self.faults.hold(slot, paused=False)
+            self.faults.hold(self._slot(task), paused=False)
 
     def reset(self, link: LinkFault) -> None:
         with self.changing():
@@ -179,25 +194,30 @@ class Owner:
             self.supervisor.fabric.reset(link)
             for active in (True, False):
                 description = f"reset_connections {link.link}"
-                self._history.record(FaultEvent(fault_id=0, description=description, tasks=link.tasks, active=active))
+                self._history.note(FaultEvent(fault_id=0, description=description, tasks=link.tasks, active=active))
 
     def admit_client(self, name: TaskName | None) -> TaskName:
         with self.changing():
             state = self.board.state
-            if name in state.tasks:
-                raise ConfigError(f"a client cannot be {name}: the cluster has a task of that name")
-            names = (TaskName.of("client", index) for index in itertools.count())
-            name = name or next(free for free in names if free not in state.tasks and free not in state.clients)
+            name = client_name(name, state.tasks, state.clients)
             self.board.publish(clients=(*state.clients, name))
             return name
 
     def route_client(self, name: TaskName, port: int, context_id: int) -> str:
         fabric, home = self.supervisor.fabric, self.supervisor.sites.home
         with self._clients_lock:
-            if port not in self._client_addresses:
-                self._client_addresses[port] = fabric.advertise(home, port)
-            fabric.route({self._client_addresses[port]: (home, Route(name, port, context_id=context_id))})
-            return self._client_addresses[port]
+            address = self._client_routes[port][0] if port in self._client_routes else fabric.advertise(home, port)
+            self._client_routes[port] = (address, context_id)
+            fabric.route({address: (home, Route(name, port, context_id=context_id))})
+            return address
+
+    def forget_context(self, context_id: int) -> None:
+        """Free all that is held for a client whose process has ended. Returns when every task has done so."""
+        with self._clients_lock, contextlib.suppress(ClusterError):
+            for port in [port for port, (_, known) in self._client_routes.items() if known == context_id]:
+                if not self.board.state.stopped:
+                    self.supervisor.fabric.withdraw(self._client_routes.pop(port)[0])
+        close_context(self.board, context_id)
 
     def dismiss_client(self, name: TaskName) -> None:
         with self.lock:

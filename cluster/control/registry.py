@@ -8,20 +8,33 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import io
 import os
 import re
+import socket
 import stat
 import time
 from collections.abc import Iterator
 
 from cluster.errors import ClusterError, ConfigError, unknown
+from cluster.forks import closed_in_children
 
+# How often an owner looks whether its record is still there.
+CHECK_SECONDS = 0.1
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
 
 
-def folder() -> str:
-    runtime = os.environ.get("XDG_RUNTIME_DIR", "")
-    path = os.path.join(runtime, "tfcluster") if os.path.isdir(runtime) else f"/tmp/tfcluster-{os.geteuid()}"
+def _path(runtime: str | None = None) -> str:
+    runtime = runtime_folder() if runtime is None else runtime
+    return os.path.join(runtime, "tfcluster") if os.path.isdir(runtime) else f"/tmp/tfcluster-{os.geteuid()}"
+
+
+def runtime_folder() -> str:
+    return os.environ.get("XDG_RUNTIME_DIR", "")
+
+
+def folder(runtime: str | None = None) -> str:
+    path = _path(runtime)
     try:
         with contextlib.suppress(FileExistsError):
             os.mkdir(path, 0o700)
@@ -39,55 +52,101 @@ def check_name(name: str) -> None:
 
 
 @contextlib.contextmanager
-def _exclusive() -> Iterator[int]:
-    """One process at a time looks at the records, so a look is never mistaken for an owner."""
-    descriptor = os.open(folder(), os.O_RDONLY | os.O_DIRECTORY)
+def _opened(path: str) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield descriptor
     finally:
         os.close(descriptor)
 
 
 @contextlib.contextmanager
-def socket_path(name: str) -> Iterator[str]:
+def _exclusive(path: str) -> Iterator[int]:
+    """One process at a time looks at the records, so a look is never mistaken for an owner."""
+    with _opened(path) as directory:
+        fcntl.flock(directory, fcntl.LOCK_EX)
+        try:
+            yield directory
+        finally:
+            # Closing would not do, if another thread has forked meanwhile.
+            fcntl.flock(directory, fcntl.LOCK_UN)
+
+
+def _socket_in(directory: int, name: str) -> str:
     """Through a descriptor, since a socket's path may have only 107 bytes."""
-    descriptor = os.open(folder(), os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        yield f"/proc/self/fd/{descriptor}/{name}.sock"
-    finally:
-        os.close(descriptor)
+    return f"/proc/self/fd/{directory}/{name}.sock"
 
 
-def _try_lock(directory: int, name: str) -> int | None:
-    descriptor = os.open(f"{name}.lock", os.O_RDWR | os.O_CREAT, 0o600, dir_fd=directory)
+def connect(channel: socket.socket, name: str) -> None:
+    with _opened(_awaited_folder()) as directory:
+        channel.connect(_socket_in(directory, name))
+
+
+def _try_lock(directory: int, name: str) -> io.FileIO | None:
+    lock = io.FileIO(os.open(f"{name}.lock", os.O_RDWR | os.O_CREAT, 0o600, dir_fd=directory))
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(closed_in_children(lock), fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        os.close(descriptor)
+        lock.close()
         return None
     with contextlib.suppress(FileNotFoundError):
         os.unlink(f"{name}.sock", dir_fd=directory)
-    return descriptor
+    return lock
 
 
-def claim(name: str) -> int | None:
-    """The lock's descriptor, or None if the name is taken."""
-    check_name(name)
-    with _exclusive() as directory:
-        return _try_lock(directory, name)
+class Record:
+    """A name that this process holds, and the socket at which it is reached."""
+
+    def __init__(self, name: str, lock: io.FileIO, directory: int, runtime: str) -> None:
+        self.name = name
+        self.listener = closed_in_children(socket.socket(socket.AF_UNIX))
+        self.runtime = runtime
+        self._lock = lock
+        self.listener.bind(path := _socket_in(directory, name))
+        os.chmod(path, 0o600)
+        self.listener.listen()
+
+    @classmethod
+    def claim(cls, name: str, runtime: str) -> Record | None:
+        """None if the name is taken."""
+        check_name(name)
+        with _exclusive(folder(runtime)) as directory:
+            lock = _try_lock(directory, name)
+            return cls(name, lock, directory, runtime) if lock else None
+
+    def is_in_place(self) -> bool:
+        """Logging out removes the runtime folder, and logging in again makes a new one."""
+        stem = os.path.join(_path(self.runtime), self.name)
+        try:
+            is_own_lock = os.path.samestat(os.stat(f"{stem}.lock"), os.fstat(self._lock.fileno()))
+        except OSError:
+            return False
+        return is_own_lock and os.path.exists(f"{stem}.sock")
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self.listener.shutdown(socket.SHUT_RDWR)
+        self.listener.close()
+        self._lock.close()
+
+
+def _awaited_folder() -> str:
+    """If it was removed just now, owners need a moment to put their records back."""
+    if not os.path.isdir(_path()):
+        time.sleep(3 * CHECK_SECONDS)
+    return folder()
 
 
 def running() -> list[str]:
     """The names in use. Records that nobody holds are cleared on the way."""
     names = []
-    with _exclusive() as directory:
+    with _exclusive(_awaited_folder()) as directory:
         for name in sorted(entry.removesuffix(".lock") for entry in os.listdir(directory) if entry.endswith(".lock")):
-            if (descriptor := _try_lock(directory, name)) is None:
-                names.append(name)
-            else:
+            if lock := _try_lock(directory, name):
                 os.unlink(f"{name}.lock", dir_fd=directory)
-                os.close(descriptor)
+                lock.close()
+            else:
+                names.append(name)
     return names
 
 

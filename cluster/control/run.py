@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import pickle
 import signal
 import threading
@@ -35,6 +34,7 @@ class Run:
         self._plan = plan
         self._history = history
         self._error: ClusterError | None = None
+        self._output_error: Exception | None = None
         self._returned: dict[str, bytes | None] = {}
         self._stopping = threading.Event()
         self._ended = threading.Event()
@@ -46,6 +46,7 @@ class Run:
             for slot in slots:
                 slot.launch = plan.launch
                 self._reader.skip_to_end(slot.life.task.log_files)
+            self._reader.missing.clear()
             self._names = [slot.name for slot in slots]
             try:
                 owner.revive(slots, "handed to a program")
@@ -70,8 +71,8 @@ class Run:
         if not self._ended.wait(timeout := timeout and Duration.parse(timeout)):
             raise ProgramError(f"the program is still running after {timeout:g} s")
         self._printer.join()
-        if self._error:
-            raise self._error
+        if error := self._output_error or self._error:
+            raise error
         return {task: value and pickle.loads(value) for task, value in self._returned.items()}
 
     def stop(self) -> None:
@@ -116,6 +117,9 @@ class Run:
         finished = [life for life in programs if life.task.exit_status == 0]
         if (finished or not programs) and all(life.is_over or life.is_serving for life in programs):
             self._returned = {life.task.name: life.returned for life in finished}
+            # A program may well ignore a failed write.
+            if full := next((path for life in finished for path in life.own_logs if logs.has_no_room(path)), None):
+                raise ProgramError(f"The program finished, but output may be lost: no space is left for {full}.")
             return True
         if self._plan.timeout and time.monotonic() - self._began > self._plan.timeout:
             raise self._time_out([life for life in programs if not life.is_over])
@@ -149,7 +153,7 @@ class Run:
             words = f"\n\n{setback.last_words}" if setback.last_words else ""
             raise ProgramError(f"The program failed: {setback}.{earlier}{words}", setback.task)
         detail = f"{setback}; restart {len(self.setbacks)} of {self._plan.max_restarts}"
-        self._history.record(TaskEvent(task=setback.task, change="blamed", detail=detail))
+        self._history.note(TaskEvent(task=setback.task, change="blamed", detail=detail))
         self._owner.revive(affected, "restarted")
 
     def _terminate(self, slots: Sequence[Slot]) -> None:
@@ -172,14 +176,22 @@ class Run:
         return ProgramError(message, running[0].task.name if running else None)
 
     def _print(self, output: Output | None) -> None:
-        # The logs stay whole even if whoever reads our output has gone.
-        with contextlib.suppress(BrokenPipeError):
+        try:
             while output:
-                is_last_round = self._ended.wait(_POLL_SECONDS)
+                is_last_round = self.is_finished
                 tasks = self._owner.state().tasks
                 for name in self._names:
                     files = tasks[name].log_files if name in tasks else ()
                     for path, line in self._reader.new_lines(files, complete=is_last_round):
                         output(name, line, path.endswith(logs.STDOUT_SUFFIX))
+                if is_last_round and (lost := self._reader.missing):
+                    raise ProgramError(f"Some of the program's output is lost: {min(lost)} was removed.")
                 if is_last_round:
                     return
+                self._ended.wait(_POLL_SECONDS)
+        except Exception as error:
+            # Output that cannot be written ends the run, as a closed pipe ends any command.
+            self._output_error = error
+            self._stopping.set()
+        finally:
+            self._reader.close()

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import os
 import secrets
 import signal
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from cluster.control import logs
 from cluster.control.board import Board
@@ -22,7 +24,7 @@ from cluster.network.plan import Route
 from cluster.topology import definitions
 from cluster.topology.config import LOOPBACK, Address, ClusterConfig, Job
 from cluster.topology.names import TaskName
-from cluster.topology.state import State, Task
+from cluster.topology.state import STOPPED_WITH_CLUSTER, State, TaskStatus
 
 _REAP_SECONDS = 30.0
 _LOG_TAIL_LINES = 12
@@ -40,19 +42,33 @@ def _loading(job: Job, launch: Launch | None) -> tuple[Preload, Mapping[str, str
     return (launch.preload, {**job.env, **launch.env}) if launch else ("library", job.env)
 
 
+def _working_folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return "/"
+
+
 @dataclass(eq=False)
 class Life:
     """A task as users see it, with what only the owner needs to know."""
 
-    task: Task
+    task: TaskStatus
     site: Site
     is_over: bool = False
-    was_asked_to_end: bool = False
+    last_signal: int | None = None
     is_serving: bool = False
     failed_at: float | None = None
     traceback: str = ""
     returned: bytes | None = None
     own_logs: tuple[str, ...] = ()
+
+    @property
+    def was_asked_to_end(self) -> bool:
+        return self.last_signal is not None
+
+    def update(self, **changes: Any) -> None:
+        self.task = dataclasses.replace(self.task, **changes)
 
 
 @dataclass(eq=False)
@@ -82,7 +98,11 @@ class Supervisor:
         self._history = history
         self._log_folder = log_folder
         self._lives: dict[int, Life] = {}
+        self._is_scratch = scratch
         self._is_closing = False
+        self.is_abandoned = False
+        # Called with the name of a task that is no longer paused, whoever resumed or killed it.
+        self.on_unpaused: Callable[[TaskName], None] = lambda _: None
 
     def connect(self, launches: Mapping[str, Launch]) -> None:
         self.sites.connect()
@@ -96,7 +116,7 @@ class Supervisor:
         site = self.sites.choose(job, wanted)
         with self._naming(name, ()):
             slot = Slot(name, job, site, *self.fabric.reserve(site, wanted), site.take_gpus(job))
-        slot.life = Life(Task(name, slot.address, secrets.randbits(63), host=site.name), site, is_over=True)
+        slot.life = Life(TaskStatus(name, slot.address, secrets.randbits(63), host=site.name), site, is_over=True)
         self.slots[name] = slot
         return slot
 
@@ -108,13 +128,20 @@ class Supervisor:
         self.fabric.withdraw(slot.address)
         slot.site.host.release(slot.port)
 
-    def publish(self, superseded: Mapping[int, str] | None = None) -> None:
+    def publish(self, fate: str = "") -> None:
+        """Show each slot's life. `fate` is what became of the lives that this takes out of the state."""
         with self._board.changed:
             tasks = {name: slot.life.task for name, slot in self.slots.items()}
-            state = self._board.state
+            state, lives = self._board.state, {task.life for task in tasks.values()}
+            # Without its logs, whose list would make the state grow with the square of the restarts.
+            gone = {
+                task.life: dataclasses.replace(task, fate=fate, log_files=())
+                for task in state.tasks.values()
+                if task.life not in lives
+            }
             self._board.publish(
                 tasks=tasks,
-                superseded={**state.superseded, **superseded} if superseded else state.superseded,
+                superseded={**state.superseded, **gone},
                 removed=(state.removed | state.tasks.keys()) - tasks.keys(),
             )
 
@@ -140,7 +167,7 @@ class Supervisor:
                     self._await_start(life)
         except BaseException:
             for life in started:
-                life.was_asked_to_end = True
+                life.last_signal = signal.SIGKILL
                 life.site.host.signal(life.task.life, signal.SIGKILL)
             self._board.wait_for(lambda: all(life.is_over or not life.task.pid for life in started), _REAP_SECONDS)
             raise
@@ -148,27 +175,42 @@ class Supervisor:
             for slot, life in pairs:
                 slot.life = life
                 if not life.is_over and life.task.state is State.DEAD:
-                    life.task.state = State.RUNNING
+                    life.update(state=State.RUNNING)
 
     def _new_life(self, slot: Slot) -> Life:
         slot.attempts += 1
         stem = f"{self._log_folder}/{slot.name.job}-{slot.name.number}.{slot.attempts}"
         suffixes = (logs.STDOUT_SUFFIX, ".log") if slot.launch else (".log",)
         own_logs = tuple(stem + suffix for suffix in suffixes) if self._log_folder else ()
-        for path in own_logs:
-            open(path, "wb").close()
-        task = Task(slot.name, slot.address, secrets.randbits(63), host=slot.site.name, is_program=bool(slot.launch))
-        task.ending, task.log_files = "", slot.life.task.log_files + own_logs
+        with self._naming(slot.name, ()):
+            self._create_logs(own_logs)
+        task = TaskStatus(
+            slot.name,
+            slot.address,
+            secrets.randbits(63),
+            host=slot.site.name,
+            is_program=bool(slot.launch),
+            ending="",
+            log_files=slot.life.task.log_files + own_logs,
+        )
         life = self._lives[task.life] = Life(task, slot.site, own_logs=own_logs)
         return life
+
+    def _create_logs(self, paths: Sequence[str]) -> None:
+        for path in paths:
+            # It may have been removed since, and in the shared temporary folder someone else may then have made it.
+            os.makedirs(folder := os.path.dirname(path), 0o700 if self._is_scratch else 0o777, exist_ok=True)
+            if self._is_scratch and os.lstat(folder).st_uid != os.geteuid():
+                raise StartError(f"its log folder {folder} belongs to another user")
+            open(path, "wb").close()
 
     def _await_start(self, life: Life) -> None:
         if not life.task.is_program:
             life.site.host.await_ready(life.task.life)
-        if not self._board.wait_for(lambda: life.task.pid or life.is_over, START_SECONDS):
+        if not self._board.wait_for(lambda: life.task.pid or life.is_over or self.is_abandoned, START_SECONDS):
             raise StartError(f"it was not running after {START_SECONDS:g} s")
         if not life.task.pid:
-            raise StartError(f"it {life.task.ending}")
+            raise StartError(f"it {life.task.ending or STOPPED_WITH_CLUSTER}")
 
     @contextlib.contextmanager
     def _naming(self, name: TaskName, log_files: Sequence[str]) -> Iterator[None]:
@@ -202,7 +244,7 @@ class Supervisor:
             job_env=job_env,
             task_env=env,
             gpus=slot.gpus,
-            directory=os.getcwd(),
+            directory=_working_folder(),
             stdout=log_files[0],
             stderr=log_files[-1],
         )
@@ -217,7 +259,7 @@ class Supervisor:
         """Send a signal that should end them, and wait. Returns whether all did end."""
         for life in lives:
             if not life.is_over:
-                life.was_asked_to_end = True
+                life.last_signal = number
                 life.site.host.signal(life.task.life, number)
                 if life.task.state is State.PAUSED and number != signal.SIGKILL:
                     life.site.host.signal(life.task.life, signal.SIGCONT)
@@ -237,15 +279,14 @@ class Supervisor:
     def _on_notice(self, notice: Notice) -> None:
         if not (life := self._lives.get(notice.life)):
             return
-        task = life.task
         with self._board.changed:
             match notice.kind:
                 case "spawned":
-                    task.pid = notice.value
-                    self._record(task, "started", f"pid {task.pid} at {task.address}")
+                    life.update(pid=notice.value)
+                    self._record(life.task, "started", f"pid {notice.value} at {life.task.address}")
                 case "paused" | "resumed":
-                    task.state = State.PAUSED if notice.kind == "paused" else State.RUNNING
-                    self._record(task, notice.kind)
+                    life.update(state=State.PAUSED if notice.kind == "paused" else State.RUNNING)
+                    self._record(life.task, notice.kind)
                 case "serving":
                     life.is_serving = True
                 case "failing":
@@ -256,21 +297,27 @@ class Supervisor:
                     self._on_end(life, notice.value, describe_exit(notice.value))
                 case "lost":
                     self._on_end(life, None, notice.value)
-            self._board.publish()
+            task, tasks = life.task, self._board.state.tasks
+            is_shown = task.name in tasks and tasks[task.name].life == task.life
+            self._board.publish(tasks={**tasks, task.name: task} if is_shown else tasks)
+            if is_shown and (life.is_over or notice.kind == "resumed") and not self._is_closing:
+                self.on_unpaused(task.name)
 
     def _on_end(self, life: Life, status: int | None, ending: str) -> None:
-        task = life.task
-        del self._lives[task.life]
-        life.is_over, task.state, task.exit_status, task.ending = True, State.DEAD, status, ending
+        del self._lives[life.task.life]
+        life.is_over = True
+        life.update(state=State.DEAD, exit_status=status, ending=STOPPED_WITH_CLUSTER if self._is_closing else ending)
         if self._is_closing:
-            task.ending = "was stopped with its cluster"
             return
         if status != 0:
             life.failed_at = life.failed_at or time.monotonic()
-        change = "killed" if life.was_asked_to_end else "finished" if task.is_program and status == 0 else "died"
-        task.log_tail = logs.tail(life.own_logs, _LOG_TAIL_LINES) if change == "died" else ""
-        self._record(task, change, ending)
-        self.fabric.mark_down(life.site, task.address, task.life)
+        # A program that ended well before SIGKILL arrived was not killed by it.
+        has_finished = life.task.is_program and status == 0 and life.last_signal in (None, signal.SIGKILL)
+        change = "finished" if has_finished else "killed" if life.was_asked_to_end else "died"
+        if change == "died":
+            life.update(log_tail=logs.tail(life.own_logs, _LOG_TAIL_LINES))
+        self._record(life.task, change, ending)
+        self.fabric.mark_down(life.site, life.task.address, life.task.life)
 
-    def _record(self, task: Task, change: str, detail: str = "") -> None:
-        self._history.record(TaskEvent(task=task.name, change=change, detail=detail, log_tail=task.log_tail))
+    def _record(self, task: TaskStatus, change: str, detail: str = "") -> None:
+        self._history.note(TaskEvent(task=task.name, change=change, detail=detail, log_tail=task.log_tail))

@@ -100,7 +100,7 @@ class _Agent:
                     end = os.fstat(log.fileno()).st_size
                     log.seek(offsets[path])
                     while offsets[path] < end and (chunk := log.read(_LOG_CHUNK_BYTES)):
-                        self._wire.send("log", os.path.basename(path), chunk)
+                        self._wire.send("log", life, os.path.basename(path), chunk)
                         offsets[path] += len(chunk)
 
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import signal
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 from cluster.topology.faults import FunctionFailure
+from cluster.topology.fields import signal_name
 from cluster.topology.names import TaskName
 
 START_SECONDS = 120.0
@@ -95,7 +95,4 @@ class Host(Protocol):
 
 
 def describe_exit(status: int) -> str:
-    if status >= 0:
-        return f"exited with status {status}"
-    names = {member.value: member.name for member in signal.Signals}
-    return f"was killed by {names.get(-status, f'signal {-status}')}"
+    return f"exited with status {status}" if status >= 0 else f"was killed by {signal_name(-status)}"

@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, BinaryIO
 
 from cluster.errors import StartError
 from cluster.hosts.host import Notice, Notify, Preload, TaskSpec
@@ -36,8 +36,8 @@ class RemoteHost:
         self._hello: Future[Any] = Future()
         self._answers: dict[int, Future[Any]] = {0: self._hello}
         self._numbers = itertools.count(1)
-        self._lives: set[int] = set()
-        self._logs: dict[str, str] = {}
+        # For each life under way, its open logs by name.
+        self._logs: dict[int, dict[str, BinaryIO]] = {}
         self._lock = threading.Lock()
         self._outbox: queue.SimpleQueue[tuple[object, ...]] = queue.SimpleQueue()
         self._silent_beats = 0
@@ -74,11 +74,13 @@ class RemoteHost:
                     answer = self._answers.pop(rest[0])
                     answer.set_exception(rest[2]) if rest[2] else answer.set_result(rest[1])
                 elif kind == "log":
-                    with contextlib.suppress(OSError), open(self._logs[rest[0]], "ab") as log:
-                        log.write(rest[1])
+                    life, name, chunk = rest
+                    # A full disk shows when the run ends, and must not cost the connection.
+                    with contextlib.suppress(OSError):
+                        self._logs[life][name].write(chunk)
                 elif kind == "notice":
                     if rest[0].kind in ("exited", "lost"):
-                        self._lives.discard(rest[0].life)
+                        self._forget(rest[0].life)
                     self._notify(rest[0])
         finally:
             self._on_loss()
@@ -95,11 +97,16 @@ class RemoteHost:
             )
         with self._lock:
             self.loss = self.loss or last_words or "the connection ended"
-        while self._lives:
-            self._notify(Notice(self._lives.pop(), "lost", f"was lost with its host {self.name}: {self.loss}"))
+        for life in list(self._logs):
+            self._forget(life)
+            self._notify(Notice(life, "lost", f"was lost with its host {self.name}: {self.loss}"))
         while self._answers:
             self._answers.popitem()[1].set_exception(self._error())
         self._outbox.put(())
+
+    def _forget(self, life: int) -> None:
+        for log in self._logs.pop(life, {}).values():
+            log.close()
 
     def _error(self) -> StartError:
         return StartError(f"the host {self.name} cannot be used: {self.loss}")
@@ -141,8 +148,8 @@ class RemoteHost:
             self._ask("release", port)
 
     def start(self, spec: TaskSpec) -> None:
-        self._logs.update({os.path.basename(path): path for path in (spec.stdout, spec.stderr)})
-        self._lives.add(spec.life)
+        paths = {spec.stdout, spec.stderr}
+        self._logs[spec.life] = {os.path.basename(path): open(path, "ab", buffering=0) for path in paths}  # noqa: SIM115
         self._ask("start", spec)
 
     def await_ready(self, life: int) -> None:

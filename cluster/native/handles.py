@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from cluster.forks import Runtime
 from cluster.native.addresses import Address, address_of
 from cluster.native.dtypes import Array, DType
 from cluster.native.library import NativeError, api
@@ -26,6 +27,8 @@ class Handle:
     """Owns one TFE_TensorHandle. A remote tensor is freed when its handle is."""
 
     _address: Address | None = None
+    # A finalizer may run after Python has emptied this module.
+    _runtime = Runtime
 
     def __init__(self, *pointer: int) -> None:
         """A subclass gives no pointer, and makes one if TensorFlow's client comes to need it."""
@@ -34,7 +37,8 @@ class Handle:
         self._delete = api.TFE_DeleteTensorHandle
 
     def __del__(self) -> None:
-        for pointer in self._pointers:
+        # In a forked child, this would tell the task to free the parent's tensor.
+        for pointer in () if self._runtime.is_inherited else self._pointers:
             self._delete(pointer)
 
     @property

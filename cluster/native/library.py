@@ -141,6 +141,8 @@ def _c_stderr_muted() -> Iterator[None]:
 
 
 _loading = threading.Lock()
+# A child forked in the middle would have half a library, and a lock that nobody releases.
+os.register_at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
 
 
 def load() -> ctypes.CDLL:

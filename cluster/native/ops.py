@@ -252,6 +252,14 @@ def effects(op_type: str) -> Effects:
 
 
 @functools.cache
+def makes_named_resource(op_type: str) -> bool:
+    """As a queue's or a table's op does."""
+    definition = op_def(op_type)
+    is_resource = any(argument.type == DType.resource for argument in definition.output_arg)
+    return is_resource and {"container", "shared_name"} <= {attr.name for attr in definition.attr}
+
+
+@functools.cache
 def allowed_types(op_type: str, type_attr: str) -> tuple[DType, ...]:
     """With the default first. Empty if any type will do."""
     attr = next(attr for attr in op_def(op_type).attr if attr.name == type_attr)

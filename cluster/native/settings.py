@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Iterator, Mapping
 
+from cluster.forks import Runtime
 from cluster.topology.names import TaskName
 
 USER_AGENT_PREFIX = "tfcluster-task/"
@@ -39,12 +40,15 @@ def server_variables(inherited: Mapping[str, str], task: TaskName | None = None)
     }
 
 
-@functools.cache
 def configure_this_process() -> None:
-    """Prepare for a client or an in-process server.
+    """Prepare for a client or an in-process server."""
+    Runtime.start()
+    _set_variables()
 
-    `putenv` leaves `os.environ` alone, so the tasks and programs that we start do not inherit these values.
-    """
+
+@functools.cache
+def _set_variables() -> None:
+    """`putenv` leaves `os.environ` alone, so the tasks and programs that we start do not inherit these values."""
     for name, value in (server_variables(os.environ) | {_FAIL_FAST: "use_caller"}).items():
         os.putenv(name, value)
     allow_streaming(True)

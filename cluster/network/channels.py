@@ -1,8 +1,11 @@
 """tfcluster's own gRPC channels, to tasks and between proxies."""
 
+import contextlib
 from typing import Any
 
 from cluster.errors import StartError
+from cluster.forks import kept_in_children
+from cluster.native.settings import USER_AGENT_PREFIX
 
 ANY_SIZE = (
     ("grpc.max_send_message_length", -1),
@@ -21,12 +24,17 @@ CHANNEL_OPTIONS = (
     # Despite its name this is the time allowed for a handshake, which a paused task must not use up.
     ("grpc.min_reconnect_backoff_ms", 3_600_000),
 )
+# The caller of requests that only tidy up. No fault applies to them.
+BOOKKEEPER = "bookkeeper"
 
 
-def open_channel(address: str) -> Any:
+def open_channel(address: str, for_bookkeeping: bool = False) -> Any:
     import grpc
 
-    return grpc.insecure_channel(address, CHANNEL_OPTIONS)
+    agent = [("grpc.primary_user_agent", USER_AGENT_PREFIX + BOOKKEEPER)] if for_bookkeeping else []
+    channel = grpc.insecure_channel(address, (*CHANNEL_OPTIONS, *agent))
+    kept_in_children(channel)
+    return channel
 
 
 def await_answer(port: int, timeout: float) -> None:
@@ -39,3 +47,7 @@ def await_answer(port: int, timeout: float) -> None:
             channel.unary_unary("/tensorflow.WorkerService/GetStatus")(b"", timeout=timeout)
         except grpc.RpcError as error:
             raise StartError(f"it does not answer on port {port}: {error.details()}") from None
+        # A server ignores the cancellation of its very first request of each of these kinds, so they are used up.
+        for method in ("Enqueue", "RunComponentFunction"):
+            with contextlib.suppress(grpc.RpcError):
+                channel.unary_unary(f"/tensorflow.eager.EagerService/{method}")(b"", timeout=timeout)

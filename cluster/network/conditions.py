@@ -10,6 +10,7 @@ from collections.abc import Mapping
 
 from cluster.errors import Code
 from cluster.network import messages
+from cluster.network.channels import BOOKKEEPER
 from cluster.topology.faults import MEMBERSHIP_METHODS, BandwidthLimit, Delay, NetworkFault, Partition, RpcFailure
 
 
@@ -38,6 +39,8 @@ class Conditions:
 
     async def admit(self, caller: str | None, callee: str, method: str, request: bytes) -> None:
         """Hold or refuse one request on its way to `callee`."""
+        if caller == BOOKKEEPER:
+            return
         if not (spared := is_spared(method, request)):
             await self.carry(caller, callee, len(request))
         while refusal := self.cut(caller, callee):

@@ -24,7 +24,7 @@ def describe(event: Event) -> str | None:
         return None
     if event.change == "blamed":
         return event.detail
-    if event.change in ("killed", "died", "finished"):
+    if event.change in ("killed", "survived", "died", "finished"):
         log = "\n" + textwrap.indent(event.log_tail, "    ") if event.log_tail else ""
         return f"{event.task} {event.detail}{log}"
     return f"{event.task} {event.change}" + (f": {event.detail}" if event.detail else "")

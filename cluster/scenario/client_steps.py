@@ -10,7 +10,7 @@ from cluster.client import function, tensor
 from cluster.client.op_info import op_info
 from cluster.control.cluster import Cluster
 from cluster.errors import FROM_ROOT, CallError, ConfigError, unknown, within
-from cluster.scenario.stage import Roster, Stage
+from cluster.scenario.stage import Stage
 from cluster.scenario.step import Group, MismatchError, Name, Place, Step, check_places, parse_verb
 from cluster.scenario.value_steps import Assign, AssignAdd, AssignSub, Copy, Op, Read, Tensor, ValueStep
 from cluster.scenario.values import OpType, operands
@@ -179,6 +179,7 @@ class IsAlive(ValueStep, frozen=True):
 class Connect(ValueStep, frozen=True):
     """Connect another client, which later steps use."""
 
+    keeps_own_time: ClassVar[bool] = False
     shorthand: ClassVar[int] = 1
 
     name: str | None = None
@@ -214,7 +215,7 @@ class Close(ValueStep, frozen=True):
     """Close the client in use."""
 
     def check(self, stage: Stage) -> None:
-        pass
+        stage.roster.dismiss(stage.client.name)
 
     def run(self, stage: Stage) -> None:
         stage.client.close()
@@ -222,6 +223,8 @@ class Close(ValueStep, frozen=True):
 
 class Switch(ValueStep, frozen=True):
     """Start another cluster, run like the first, and move the client to it. Later steps act on that one."""
+
+    keeps_own_time: ClassVar[bool] = False
 
     jobs: dict[str, Any]
 
@@ -234,7 +237,8 @@ class Switch(ValueStep, frozen=True):
     def check(self, stage: Stage) -> None:
         stage.config = self._config(stage)
         stage.config.check_runnable()
-        stage.roster = Roster(stage.config.addresses, stage.roster.known)
+        stage.roster = stage.roster.switched_to(stage.config.addresses)
+        stage.roster.admit(stage.wanted_names[stage.client.name])
 
     def run(self, stage: Stage) -> None:
         stage.cluster = stage.cleanup.enter_context(Cluster(self._config(stage), history=stage.history))

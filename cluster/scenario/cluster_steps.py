@@ -8,11 +8,13 @@ import msgspec
 
 from cluster.control.cluster import Cluster
 from cluster.control.fault import Fault
+from cluster.control.task import Task
 from cluster.errors import Code, ConfigError, unknown
 from cluster.scenario.step import Group, Name, Place, Step
 from cluster.topology import faults
-from cluster.topology.fields import ByteRate, Duration, Signal
+from cluster.topology.fields import ByteRate, Duration, Signal, signal_name
 from cluster.topology.names import TaskName, known_group, known_task
+from cluster.topology.state import KillOutcome
 
 if TYPE_CHECKING:
     from cluster.scenario.stage import Stage
@@ -28,14 +30,17 @@ class ClusterStep(Step, frozen=True):
         if isinstance(task := getattr(self, "task", None), Place) and not self.needs_proxy:
             known_task(task, stage.roster.current)
         if name := getattr(self, "name", None):
-            stage.faults[name] = None
+            stage.faults[name] = []
 
     def run(self, stage: Stage) -> str | None:
         result = self.apply(stage.cluster)
         if isinstance(result, Fault):
-            stage.faults[getattr(self, "name", None) or result.id] = result
-            return None
-        return result and f"{result.name} at {result.address}"
+            # Faults that share a name are undone together.
+            stage.faults.setdefault(getattr(self, "name", None) or "", []).append(result)
+        return self.describe(result)
+
+    def describe(self, result: Any) -> str | None:
+        return f"{result.name} at {result.address}" if isinstance(result, Task) else None
 
 
 class Add(ClusterStep, frozen=True):
@@ -73,6 +78,11 @@ class Kill(ClusterStep, frozen=True):
 
     task: Place
     signal: Signal = Signal(9)
+
+    def describe(self, result: KillOutcome) -> str | None:
+        if result is KillOutcome.SURVIVED:
+            return f"{self.task} survived {signal_name(self.signal)}, and is still running"
+        return f"{self.task} was already dead" if result is KillOutcome.ALREADY_DEAD else None
 
 
 class Pause(ClusterStep, frozen=True):
@@ -180,7 +190,7 @@ class Undo(ClusterStep, frozen=True):
     def run(self, stage: Stage) -> None:
         if not self.name:
             self.apply(stage.cluster)
-        elif fault := stage.faults.get(self.name):
+        for fault in stage.faults.pop(self.name, ()) if self.name else ():
             fault.undo()
 
 

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import time
-from typing import Any
+from typing import Any, ClassVar
 
 from cluster.control.launch_plan import LaunchPlan, Restart
 from cluster.errors import Code, ConfigError, RemoteError
 from cluster.scenario.stage import Stage
-from cluster.scenario.step import Place, Step
+from cluster.scenario.step import DEFAULT_SECONDS, Place, Step
 from cluster.topology.fields import Duration
 from cluster.topology.names import known_task
 
-_LOG_SECONDS = 60.0
+
+class _WaitingStep(Step, frozen=True):
+    keeps_own_time: ClassVar[bool] = True
 
 
-class Launch(Step, frozen=True):
+class Launch(_WaitingStep, frozen=True):
     """Start a script, module or command on the tasks. This step runs code, with the rights of whoever runs the file."""
 
     script: str | None = None
@@ -48,14 +50,13 @@ class Launch(Step, frozen=True):
 
     def check(self, stage: Stage) -> None:
         LaunchPlan.make(stage.config, **self._arguments(stage))
-        stage.is_launched = True
 
     def run(self, stage: Stage) -> None:
         stage.cluster.launch(**self._arguments(stage))
-        stage.is_launched = True
+        stage.launched_on = stage.cluster
 
 
-class WaitForLog(Step, frozen=True):
+class WaitForLog(_WaitingStep, frozen=True):
     """Wait until a task logs a line with `text`."""
 
     task: Place
@@ -65,21 +66,22 @@ class WaitForLog(Step, frozen=True):
         known_task(self.task, stage.roster.current)
 
     def run(self, stage: Stage) -> str:
-        return stage.cluster.wait_for_log(self.task, self.text, stage.timeout or _LOG_SECONDS)
+        return stage.cluster.wait_for_log(self.task, self.text, stage.timeout or DEFAULT_SECONDS)
 
 
-class Wait(Step, frozen=True):
+class Wait(_WaitingStep, frozen=True):
     """Wait for the launched program, if there is one, and for asynchronous work."""
 
     def run(self, stage: Stage) -> None:
+        began = time.monotonic()
         if stage.current_client and not stage.current_client.session.is_closed:
             stage.current_client.wait()
-        if stage.is_launched:
-            stage.is_launched = False
-            stage.cluster.wait(stage.timeout)
+        if cluster := stage.launched_on:
+            stage.launched_on = None
+            cluster.wait(stage.timeout and round(max(stage.timeout - (time.monotonic() - began), 0), 2))
 
 
-class Sleep(Step, frozen=True):
+class Sleep(_WaitingStep, frozen=True):
     """Do nothing for a while."""
 
     seconds: Duration

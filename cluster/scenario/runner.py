@@ -6,14 +6,14 @@ import contextlib
 import time
 from collections.abc import Iterator
 
-from cluster.client.scheduler import Call
+from cluster.client.scheduler import Call, in_background
 from cluster.control.cluster import Cluster
-from cluster.errors import ClusterError, ProgramError, RemoteError, StartError
+from cluster.errors import ClusterError, Code, ProgramError, RemoteError, StartError
 from cluster.events import Failure, History, ScenarioFinished, ScenarioStarted, StepFinished, StepStarted
 from cluster.scenario.program_steps import Launch, Wait
 from cluster.scenario.scenario import OK, PROGRAM_FAILED, Entry, Modifiers, Scenario
 from cluster.scenario.stage import Stage
-from cluster.scenario.step import MismatchError
+from cluster.scenario.step import DEFAULT_SECONDS, MismatchError
 from cluster.topology.names import known_group
 
 _LOG_LINES = 30
@@ -49,21 +49,23 @@ def performing(
     history.record(ScenarioStarted(file=scenario.file, steps=planned_steps))
     try:
         with stage.cleanup:
-            stage.cluster = cluster or Cluster(scenario.config, history=history, log_dir=log_dir)
+            stage.cluster = first = cluster or Cluster(scenario.config, history=history, log_dir=log_dir)
             if cluster:
                 stage.cleanup.callback(lambda: history.events.extend(e for e in cluster.events if e.time >= began))
                 stage.cleanup.callback(_undo_faults, stage)
             # A launch that comes first starts the cluster itself, without servers that it would only replace.
             launches_first = bool(entries) and isinstance(entries[0].step, Launch)
+            performer = Performer(stage, history)
             try:
                 if not launches_first:
                     stage.cluster.start()
                     if not entries or any(entry.step.needs_client for entry in entries):
                         stage.connect()
-                yield Performer(stage, history)
+                yield performer
+                performer.await_overdue_steps()
             finally:
                 if not cluster:
-                    stage.cluster.stop()
+                    first.stop()
     except BaseException as raised:
         error = str(raised) if isinstance(raised, Exception) else "interrupted"
         raise
@@ -72,8 +74,9 @@ def performing(
 
 
 def _undo_faults(stage: Stage) -> None:
-    for fault in filter(None, stage.faults.values()):
-        fault.undo()
+    for faults in stage.faults.values():
+        for fault in faults:
+            fault.undo()
 
 
 class Performer:
@@ -84,6 +87,12 @@ class Performer:
         self._history = history
         self._number = 0
         self._in_flight: dict[Call, int] = {}
+        self._overdue: list[Call] = []
+
+    def await_overdue_steps(self) -> None:
+        """Or what they start or inject would outlast the scenario."""
+        for step in self._overdue:
+            step.wait(DEFAULT_SECONDS)
 
     def finish(self, line: int) -> bool:
         """Work that nobody has waited for must not fail unseen."""
@@ -92,7 +101,7 @@ class Performer:
             if client.session.has_loose_ends:
                 self.stage.current_client = client
                 waited = waited and self.perform(Entry(Wait(), Modifiers(), line, "wait (at the end)"))
-        return waited and (not self.stage.is_launched or self.perform(Entry(Wait(), Modifiers(), line, "wait")))
+        return waited and (not self.stage.launched_on or self.perform(Entry(Wait(), Modifiers(), line, "wait")))
 
     def perform(self, entry: Entry) -> bool:
         self._number += 1
@@ -100,7 +109,7 @@ class Performer:
         self._history.record(StepStarted(number=self._number, summary=entry.summary))
         began, self.result, self.error = time.time(), None, None
         try:
-            self.result = self._run(entry)
+            self.result = self._run(entry) if entry.step.keeps_own_time else self._run_on_a_thread(entry)
         except (ClusterError, MismatchError) as error:
             if isinstance(error, StartError) and self._number == 1 and isinstance(entry.step, Launch):
                 raise
@@ -121,6 +130,15 @@ class Performer:
         )
         return failure is None
 
+    def _run_on_a_thread(self, entry: Entry) -> str | None:
+        seconds, step = entry.modifiers.timeout or DEFAULT_SECONDS, in_background(lambda: self._run(entry))
+        if not step.wait(seconds):
+            self._overdue.append(step)
+            message = f"The {entry.step.verb()} did not finish in {seconds:g} s. It may yet take effect."
+            raise RemoteError(message, Code.DEADLINE_EXCEEDED, outcome_unknown=True)
+        result: str | None = step.outcome()
+        return result
+
     def _run(self, entry: Entry) -> str | None:
         stage, modifiers = self.stage, entry.modifiers
         stage.timeout = modifiers.timeout
@@ -129,6 +147,7 @@ class Performer:
         asynchronous = not modifiers.raises and (modifiers.background or stage.asynchronous)
         with (
             client.options(timeout=modifiers.timeout or ..., asynchronous=asynchronous),
+            client.one_call,
             client.session.collecting() as calls,
         ):
             result = entry.step.run(stage)

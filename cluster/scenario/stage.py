@@ -13,37 +13,45 @@ from typing import TYPE_CHECKING, Any
 
 from cluster.control.cluster import Cluster
 from cluster.control.fault import Fault
-from cluster.errors import CallError, ConfigError, unknown
+from cluster.errors import CallError, ConfigError, unknown, within
 from cluster.events import History
-from cluster.topology.config import ClusterConfig, check_job_to_add
+from cluster.topology.config import ClusterConfig
 from cluster.topology.names import TaskName
+from cluster.topology.numbering import Numbering, client_name
 
 if TYPE_CHECKING:
     from cluster.client.client import Client
 
 
 class Roster:
-    """The tasks that a scenario will have at each step. `known` keeps removed tasks, and has the clients."""
+    """The tasks and clients that a scenario will have at each step, numbered as a cluster numbers them.
+
+    `known` keeps those that are gone too.
+    """
 
     def __init__(self, tasks: Iterable[TaskName], removed: Iterable[TaskName] = ()) -> None:
         self.current = list(tasks)
         self.known = dict.fromkeys([*self.current, *removed])
         self.clients: list[TaskName] = []
+        self._numbering = Numbering(self.known)
 
     def add(self, job: str) -> None:
-        check_job_to_add(job, {task.job for task in self.known if task not in self.clients})
-        number = max((task.number for task in self.known if task.job == job), default=-1) + 1
-        self.current.append(TaskName.of(job, number))
+        self.current.append(self._numbering.next_task(job, self.clients))
         self.known[self.current[-1]] = None
 
     def admit(self, name: TaskName | None) -> TaskName:
-        if name in self.current:
-            raise ConfigError(f"a client cannot be {name}: the cluster has a task of that name", "name")
-        free = (TaskName.of("client", number) for number in range(len(self.known) + 1))
-        name = name or next(task for task in free if task not in self.known)
-        self.clients.append(name)
-        self.known[name] = None
-        return name
+        self.clients.append(client_name(name, self.current, self.clients))
+        self.known[self.clients[-1]] = None
+        return self.clients[-1]
+
+    def dismiss(self, name: TaskName) -> None:
+        if name in self.clients:
+            self.clients.remove(name)
+
+    def switched_to(self, tasks: Iterable[TaskName]) -> Roster:
+        roster = Roster(tasks)
+        roster.known |= self.known
+        return roster
 
 
 class Stage:
@@ -58,11 +66,14 @@ class Stage:
         self.timeout: float | None = None
         self.position: tuple[str | int, ...] = ()
         self.values: dict[str, Any] = {}
-        self.faults: dict[str | int, Fault | None] = {}
+        self.faults: dict[str, list[Fault]] = {}
         self.clients: dict[str, Client] = {}
         self.current_client: Client | None = None
+        # While checking: the name that each client asked for, which it keeps in another cluster.
+        self.wanted_names: dict[TaskName, TaskName | None] = {}
         self.cleanup = contextlib.ExitStack()
-        self.is_launched = False
+        # The cluster of a launch that nobody has waited for.
+        self.launched_on: Cluster | None = None
 
     @property
     def client(self) -> Client:
@@ -122,5 +133,8 @@ class CheckingStage(Stage):
         from cluster.client.rehearsal import Rehearsal
 
         first, self._unclaimed = self._unclaimed, None
-        own = first or self.roster.admit(None if name is None else TaskName.parse(name))
+        wanted = None if name is None else TaskName.parse(name)
+        with within("name"):
+            own = first or self.roster.admit(wanted)
+        self.wanted_names[own] = wanted
         return Rehearsal(own, lambda: [*self.roster.current, own])

@@ -15,6 +15,8 @@ from cluster.topology.names import Device, TaskName, known_group
 if TYPE_CHECKING:
     from cluster.scenario.stage import Stage
 
+DEFAULT_SECONDS = 60.0
+
 
 class Place(str):
     """A task, or one of its devices."""
@@ -59,6 +61,8 @@ class Step(msgspec.Struct, frozen=True):
     shorthand: ClassVar[int] = 1
     needs_client: ClassVar[bool] = False
     needs_proxy: ClassVar[bool] = False
+    # Whether it ends by itself when its timeout is up. Any other step runs on a thread, which the runner waits for.
+    keeps_own_time: ClassVar[bool] = False
 
     @classmethod
     def verb(cls) -> str:

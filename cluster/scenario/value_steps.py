@@ -27,6 +27,7 @@ class ValueStep(Step, frozen=True):
 
     shorthand: ClassVar[int] = 0
     needs_client: ClassVar[bool] = True
+    keeps_own_time: ClassVar[bool] = True
 
     def check(self, stage: Stage) -> None:
         self.run(stage)

@@ -6,7 +6,7 @@ import enum
 import ipaddress
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import msgspec
@@ -291,15 +291,6 @@ def check_job_name(name: str) -> None:
     if not JOB_NAME.fullmatch(name):
         message = f"{describe(name)} is not a job name: a letter, then up to 62 letters, digits or underscores"
         raise ConfigError(message, name)
-
-
-def check_job_to_add(name: str, jobs: Collection[str]) -> None:
-    """A new job is fine, unless its name looks like a slip for one that exists."""
-    import difflib
-
-    check_job_name(name)
-    if name not in jobs and difflib.get_close_matches(name.lower(), [job.lower() for job in jobs], cutoff=0.75):
-        raise ConfigError(unknown("job", name, jobs))
 
 
 def _is_tf_config_cluster(section: object) -> bool:

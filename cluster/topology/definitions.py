@@ -61,3 +61,8 @@ def session_config(threads: int | None = None, gpus: int = 0, inter_op_threads: 
         intra_op_parallelism_threads=threads,
         inter_op_parallelism_threads=inter_op_threads,
     )
+
+
+def private_container(context_id: int) -> str:
+    """Where tasks keep the resources that one client made without a shared name."""
+    return f"tfcluster-{context_id}"

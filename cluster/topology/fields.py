@@ -73,6 +73,10 @@ class Signal(int):
         return cls(number)
 
 
+def signal_name(number: int) -> str:
+    return {member.value: member.name for member in signal.Signals}.get(number, f"signal {number}")
+
+
 def describe(value: object) -> str:
     if isinstance(value, Mapping):
         return "a mapping"

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from cluster.topology.faults import MEMBERSHIP_METHODS, AnyFault, Partition, RpcFailure
 from cluster.topology.names import TaskName
 
+STOPPED_WITH_CLUSTER = "was stopped with its cluster"
+
 
 class State(enum.StrEnum):
     RUNNING = "running"
@@ -16,9 +18,20 @@ class State(enum.StrEnum):
     DEAD = "dead"
 
 
-@dataclass(eq=False)
-class Task:
-    """One life of a task. `restart` and `replace` begin another, and this one stays dead."""
+class KillOutcome(enum.StrEnum):
+    """What a `kill` did. It is true only if the task died of it."""
+
+    KILLED = "killed"
+    SURVIVED = "survived"
+    ALREADY_DEAD = "already dead"
+
+    def __bool__(self) -> bool:
+        return self is KillOutcome.KILLED
+
+
+@dataclass(frozen=True)
+class TaskStatus:
+    """One life of a task, at one moment. `fate` says what took its place: restarted, replaced or removed."""
 
     name: TaskName
     address: str
@@ -29,21 +42,20 @@ class Task:
     is_program: bool = False
     exit_status: int | None = None
     ending: str = "has not started"
+    fate: str = ""
     log_tail: str = field(default="", repr=False)
     log_files: tuple[str, ...] = field(default=(), repr=False)
-
-    def __str__(self) -> str:
-        return self.name
 
 
 @dataclass(frozen=True)
 class ClusterState:
+    id: int = 0
     version: int = 0
-    tasks: Mapping[TaskName, Task] = field(default_factory=dict)
+    tasks: Mapping[TaskName, TaskStatus] = field(default_factory=dict)
     clients: tuple[TaskName, ...] = ()
     faults: Mapping[int, AnyFault] = field(default_factory=dict)
-    # For each life that is over and done with: restarted, replaced or removed.
-    superseded: Mapping[int, str] = field(default_factory=dict)
+    # How each life ended that is no longer in `tasks`.
+    superseded: Mapping[int, TaskStatus] = field(default_factory=dict)
     removed: frozenset[TaskName] = frozenset()
     is_direct: bool = True
     is_exposed: bool = False
@@ -52,6 +64,9 @@ class ClusterState:
     @property
     def addresses(self) -> dict[TaskName, str]:
         return {name: task.address for name, task in self.tasks.items()}
+
+    def is_alive(self, name: TaskName, life: int) -> bool:
+        return name in self.tasks and self.tasks[name].life == life and self.tasks[name].state is not State.DEAD
 
     def is_calm_for(self, task: TaskName) -> bool:
         return not self.faults and task in self.tasks and self.tasks[task].state is State.RUNNING
