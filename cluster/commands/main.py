@@ -7,7 +7,7 @@ import importlib
 import os
 import signal
 import sys
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import click
 
@@ -17,6 +17,8 @@ from cluster.installation import require_linux
 from cluster.report.summary import printable
 
 FAILED, BAD_INPUT, COULD_NOT_START = 1, 2, 3
+# As a shell reports a command that a signal ended.
+_SIGNALLED = 128
 _VERBS = (
     *("add", "remove", "replace", "restart", "kill", "pause", "resume", "fail-graph-pass", "fail-kernel"),
     *("partition", "delay", "limit-bandwidth", "reset-connections", "fail-rpc", "heal", "undo"),
@@ -46,6 +48,12 @@ class _Commands(click.Group):
         commands = importlib.import_module(f"cluster.commands.{_MODULES[name]}").COMMANDS
         return next(command for command in commands if command.name == name)  # type: ignore[no-any-return]
 
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            return _SIGNALLED + signal.SIGPIPE
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, names in _SECTIONS.items():
             commands = filter(None, (self.get_command(ctx, name) for name in names))
@@ -70,13 +78,16 @@ def _interrupt(number: int, _frame: object) -> NoReturn:
 
 def complain(error: ClusterError) -> int:
     """Print the error, and return its exit status."""
-    click.echo(f"{click.style('error:', fg='red')} {printable(str(error))}", err=True)
+    with contextlib.suppress(OSError):
+        click.echo(f"{click.style('error:', fg='red')} {printable(str(error))}", err=True)
     return BAD_INPUT if isinstance(error, ConfigError) else COULD_NOT_START if isinstance(error, StartError) else FAILED
 
 
 def _run() -> int:
     try:
         require_linux()
+        if not sys.stdout:
+            raise ClusterError("cannot write the output: stdout is closed")
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             # Under nohup, a hang-up stays ignored.
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
@@ -87,16 +98,20 @@ def _run() -> int:
         return error.exit_code
     except ClusterError as error:
         return complain(error)
+    except OSError as error:
+        return complain(ClusterError(f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror)))
     except (click.Abort, KeyboardInterrupt):
-        return 128 + _Interrupted.signal_number
+        return _SIGNALLED + _Interrupted.signal_number
 
 
 def main() -> NoReturn:
     # This process does no linear algebra, and NumPy's threads would spin while TensorFlow loads.
     os.putenv("OPENBLAS_NUM_THREADS", "1")
     status = _run()
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError):
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
             stream.flush()
+        except OSError:
+            status = status or FAILED
     # All is stopped by now, and tearing down the interpreter and TensorFlow would only take time.
     os._exit(status)

@@ -14,10 +14,11 @@ from typing import Any
 import click
 
 from cluster.commands import options
+from cluster.commands.feed import Feed
 from cluster.control.cluster import Cluster
 from cluster.control.named import ANY_NAME
 from cluster.errors import ConfigError
-from cluster.events import Event, History, TaskEvent
+from cluster.events import TaskEvent
 from cluster.report import terminal
 from cluster.report.summary import printable
 from cluster.topology import definitions
@@ -47,11 +48,6 @@ def _new_log_folder() -> str:
 def _show_line(task: str, line: str, is_stdout: bool) -> None:
     # A progress bar redraws its line, and what it last drew is what a terminal would show.
     click.echo(f"[{task}] {printable(click.unstyle(line.rpartition(chr(13))[2]))}", err=not is_stdout)
-
-
-def _show_restart(event: Event) -> None:
-    if isinstance(event, TaskEvent) and event.change == "blamed":
-        click.echo(printable(f"tfcluster: {terminal.describe(event)}"), err=True)
 
 
 @click.command(context_settings=_PASS_ON_THE_REST)
@@ -95,9 +91,13 @@ def launch(
     settings["env"] = dict(setting.split("=", 1) for setting in env)
     folder = log_dir or _new_log_folder()
     began = time.monotonic()
-    cluster = Cluster(cluster_config, name=name or ANY_NAME, log_dir=folder, history=History(_show_restart))
+    feed = Feed()
+    cluster = Cluster(cluster_config, name=name or ANY_NAME, log_dir=folder, history=feed.history)
     try:
         run = cluster.launch(script, args, fork=not no_fork, output=_show_line, **settings)
+        for event in feed.until(lambda: run.is_finished):
+            if isinstance(event, TaskEvent) and event.change == "blamed":
+                click.echo(printable(f"tfcluster: {terminal.describe(event)}"), err=True)
         finished = run.wait()
         lines = [f"{len(finished)} task{'s' * (len(finished) != 1)} finished in {time.monotonic() - began:.1f} s"]
         lines += [f"restarted because {setback}" for setback in run.setbacks]

@@ -14,7 +14,7 @@ import click
 from cluster.commands import options
 from cluster.commands.main import FAILED, complain
 from cluster.control.preload import loading_client
-from cluster.errors import ConfigError, StartError
+from cluster.errors import ClusterError, ConfigError, StartError
 from cluster.events import History
 from cluster.report.summary import printable
 from cluster.report.terminal import ScenarioPrinter
@@ -34,15 +34,24 @@ def _loading_tensorflow(forks: bool) -> Iterator[None]:
         yield
 
 
+def _save(path: str, text: str) -> None:
+    try:
+        Path(path).write_text(text, "utf-8")
+    except OSError as error:
+        raise ClusterError(f"cannot write {path}: {error.strerror}") from None
+
+
 def _write_reports(history: History, junit: str | None, report: str | None) -> None:
-    if junit:
-        from cluster.report.junit import to_junit
+    # One that cannot be written does not cost the other.
+    with contextlib.ExitStack() as each:
+        if junit:
+            from cluster.report.junit import to_junit
 
-        Path(junit).write_text(to_junit(history.events), "utf-8")
-    if report:
-        from cluster.report.timeline import to_html
+            each.callback(_save, junit, to_junit(history.events))
+        if report:
+            from cluster.report.timeline import to_html
 
-        Path(report).write_text(to_html(history.events), "utf-8")
+            each.callback(_save, report, to_html(history.events))
 
 
 @click.command()
@@ -94,7 +103,7 @@ def run(
                 except StartError as error:
                     status = complain(error)
         finally:
-            _write_reports(history, junit, report)
+            stack.callback(_write_reports, history, junit, report)
             if as_json:
                 from cluster.report.json_report import to_json
 
@@ -169,7 +178,7 @@ def chaos(
                 trial = shrink(trial, lambda length: click.echo(f"shrunk to {length} steps", err=True))
         finally:
             if save:
-                Path(save).write_text(trial.to_yaml(), "utf-8")
+                _save(save, trial.to_yaml())
                 click.echo(f"Saved {len(trial.steps)} steps. Replay them with: tfcluster run {save}")
     return 0 if trial.ok else FAILED
 

@@ -6,16 +6,17 @@ import json
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
 import click
 
 from cluster.commands import options
+from cluster.commands.feed import Feed
 from cluster.commands.running import describe_cluster, task_table
 from cluster.control.cluster import Cluster
 from cluster.control.named import ANY_NAME
-from cluster.events import Event, History
 from cluster.report import terminal
 from cluster.report.summary import printable
 
@@ -39,26 +40,23 @@ def up(
     **settings: Any,
 ) -> int:
     """Start a cluster, and wait until Ctrl-C or `down`."""
-    is_up = False
-
-    def show(event: Event) -> None:
-        if is_up and (text := terminal.describe(event)):
-            click.echo(printable(text), err=True)
-
+    feed = Feed()
     cluster_config = options.load_config(config, jobs, **settings)
-    cluster = Cluster(cluster_config, name=name or ANY_NAME, log_dir=log_dir, history=History(show))
+    cluster = Cluster(cluster_config, name=name or ANY_NAME, log_dir=log_dir, history=feed.history)
     let_go = _detach() if detach else None
     if isinstance(let_go, int):
         return let_go
     with cluster.start(for_clients=False):
+        up_at = time.time()
         click.echo(json.dumps(describe_cluster(cluster)) if as_json else task_table(cluster))
         ending = f"tfcluster down --name {cluster.name}" if detach else "Ctrl-C"
         if not as_json:
             click.echo(f"The cluster {cluster.name!r} is up. Stop it with {ending}", err=True)
         if let_go:
             let_go()
-        is_up = not detach
-        cluster.join()
+        for event in feed.until(lambda: cluster.state.stopped):
+            if event.time >= up_at and (text := terminal.describe(event)):
+                click.echo(printable(text), err=True)
     return 0
 
 
