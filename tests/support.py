@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import json
 import subprocess
 import sys
@@ -6,6 +7,7 @@ import textwrap
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
@@ -88,3 +90,22 @@ def new_queue(client, task, **attrs):
 
 def dequeue(client, queue):
     return client.op("QueueDequeueV2", queue, attrs={"component_types": ["float32"]})
+
+
+def enqueue(client, queue, value):
+    client.op("QueueEnqueueV2", queue, [np.float32(value)])
+
+
+def keeps_no_memory(pid, cycle, size, seconds=20):
+    """Whether a process gives back, or uses again, the `size` bytes that each `cycle` has it take.
+
+    With oneDNN on, TensorFlow keeps freed tensors in a pool, so only growth over many cycles shows a leak.
+    """
+    process = psutil.Process(pid)
+    before = process.memory_info().rss
+    for _ in range(10):
+        cycle()
+        gc.collect()
+        # Frees follow within moments. The next cycle must not begin before them, or the pool would grow.
+        time.sleep(0.12)
+    return eventually(lambda: process.memory_info().rss < before + 5 * size, seconds)

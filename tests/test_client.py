@@ -7,7 +7,7 @@ import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis.extra import numpy as arrays
-from support import CONFIGS, MM, M, dequeue, eventually, new_queue, raises
+from support import CONFIGS, MM, M, dequeue, eventually, keeps_no_memory, new_queue, raises
 
 import cluster
 from cluster import CallError, ConfigError
@@ -347,14 +347,23 @@ def test_two_gibibytes_are_refused_and_nothing_aborts(running):
 
 
 def test_dropped_handles_give_memory_back(running, client):
-    worker = psutil.Process(running.tasks["worker:1"].pid)
-    before = worker.memory_info().rss
-    held = [client.op("Fill", [2**20], float(number), task="worker:1") for number in range(40)]
-    held.append(client.variable(client.op("Fill", [2**24], 1.0, task="worker:1"), "worker:1"))
-    client.wait()
-    assert worker.memory_info().rss > before + 150e6
-    del held
-    assert eventually(lambda: worker.memory_info().rss < before + 30e6, 10)
+    def make(count):
+        made = [client.op("Fill", [2**20], float(number), task="worker:1") for number in range(count)]
+        client.wait()
+        return made
+
+    def make_variable():
+        return client.variable(client.op("Fill", [2**23], 1.0, task="worker:1"), "worker:1")
+
+    pid = running.tasks["worker:1"].pid
+    assert keeps_no_memory(pid, lambda: make(8), 2**25)
+    assert keeps_no_memory(pid, make_variable, 2**25)
+
+
+def test_a_real_leak_would_be_seen(start):
+    cluster, held = start({"worker": 1}), []
+    client, pid = cluster.connect(), cluster.tasks["worker:0"].pid
+    assert not keeps_no_memory(pid, lambda: held.append(client.op("Fill", [2**23], 1.0, task="worker:0")), 2**25, 0.5)
 
 
 def test_transfers_leave_nothing_on_the_worker(running):

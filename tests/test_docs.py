@@ -1,5 +1,6 @@
 """Runs the examples in the manual. Blocks with no language need other machines, and are left to tests/hosts."""
 
+import contextlib
 import os
 import re
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 from support import ROOT, run
 
+from cluster import Cluster
 from cluster.scenario.scenario import STEP_KINDS, Scenario
 from cluster.topology.fields import fields_of
 
@@ -29,6 +31,16 @@ def test_python(source, tmp_path, monkeypatch):
         (tmp_path / "test_example.py").write_text(source)
         run([sys.executable, "-m", "pytest", "-q", tmp_path], cwd=tmp_path)
     else:
+        exec(compile(source, "example", "exec"), {"__name__": "example"})
+
+
+FAULT_VERBS = re.compile(r"c\.(pause|partition|fail_graph_pass)\(")
+
+
+@pytest.mark.parametrize("source", [block for block in blocks("python") if FAULT_VERBS.search(block.values[0])])
+def test_example_fails_if_its_fault_does_nothing(source, monkeypatch):
+    monkeypatch.setattr(Cluster, "_inject", lambda *_: contextlib.nullcontext())
+    with pytest.raises(AssertionError):
         exec(compile(source, "example", "exec"), {"__name__": "example"})
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import eventually, is_gone, port_of, raises
+from support import dequeue, enqueue, eventually, is_gone, new_queue, port_of, raises
 
 from cluster import ClusterError, ConfigError
 
@@ -184,3 +184,36 @@ def test_many_copies_both_ways_at_once_do_not_deadlock(start):
     with ThreadPoolExecutor(160) as pool:
         for _ in range(10):
             assert list(pool.map(copy, range(160))) == [0, 1] * 80
+
+
+def test_functions_run_while_another_task_comes_and_goes(start):
+    cluster, done = start({"worker": 2}), threading.Event()
+    client = cluster.connect()
+    double = client.function(lambda x: client.op("AddV2", x, x, task="worker:0"))
+
+    def work(first_size):
+        # Each new size is a new function, which every task is told about.
+        for size in range(first_size, 10**6, 4):
+            assert (double.on("worker:1") if size % 2 else double)(np.ones(size)).numpy().sum() == 2 * size
+            if done.is_set():
+                return
+
+    with ThreadPoolExecutor(4) as pool:
+        working = [pool.submit(work, size) for size in range(4)]
+        try:
+            for _ in range(15):
+                cluster.remove(cluster.add("spare"))
+        finally:
+            done.set()
+        for each in working:
+            each.result()
+
+
+def test_queues_without_a_name_are_distinct_and_outlive_updates(start):
+    cluster = start(JOBS)
+    client = cluster.connect()
+    queues = [new_queue(client, "ps:0") for _ in range(2)]
+    for number in (1, 0):
+        enqueue(client, queues[number], number)
+    cluster.add("worker")
+    assert [dequeue(client, queue).numpy() for queue in queues] == [0, 1]

@@ -1,13 +1,11 @@
 """Whatever follows a write sees it, however the write was made and whatever happened to its caller."""
 
-import gc
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import psutil
 import pytest
-from support import eventually, raises
+from support import keeps_no_memory, raises
 
 from cluster.client.scheduler import Scheduler
 
@@ -97,12 +95,25 @@ def test_implicit_reads_share_one_timeout(running, client):
     assert time.monotonic() - began < 1.5
 
 
-def test_copies_over_a_cut_link_strand_nothing(running, client):
-    sender = psutil.Process(running.tasks["worker:0"].pid)
-    before = sender.memory_info().rss
-    with running.partition("worker:0", "ps:0"):
-        for _ in range(8):
-            with raises("UNAVAILABLE", match="cut off"):
-                client.op("Fill", [10**7], np.float32(1), task="worker:0").to("ps:0")
-    gc.collect()
-    assert eventually(lambda: sender.memory_info().rss < before + 100e6)
+@pytest.mark.parametrize(
+    ("source", "target", "inject"),
+    [
+        ("worker:0", "ps:0", lambda c: c.partition("worker:0", "ps:0")),
+        ("worker:0", "ps:0", lambda c: c.fail_rpc("worker:0", "RecvTensor")),
+        ("worker:0", "ps:0", lambda c: c.fail_rpc("ps:0", "Enqueue")),
+        ("worker:0", "client:0", lambda c: c.fail_rpc("worker:0", "RecvTensor")),
+        ("client:0", "ps:0", lambda c: c.fail_rpc("client:0", "RecvTensor")),
+    ],
+    ids=["cut", "pull", "receiver", "download", "upload"],
+)
+def test_transfers_that_fail_halfway_strand_nothing(start, source, target, inject):
+    cluster = start(ONE_THREAD_EACH, network="proxied")
+    client = cluster.connect()
+
+    def fail_to_send():
+        with raises("UNAVAILABLE"):
+            client.op("Fill", [5_000_000], np.float32(1), task=source).to(target)
+
+    with inject(cluster):
+        assert keeps_no_memory(cluster.tasks[source].pid if source in cluster.tasks else None, fail_to_send, 20e6)
+    assert client.tensor(np.ones(10**5), source).to(target).numpy().sum() == 10**5
