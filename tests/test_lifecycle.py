@@ -20,7 +20,7 @@ def test_nothing_is_left_when_the_owner_ends(number, status, tmp_path, monkeypat
         cli("pause", "worker:0")
         family = psutil.Process(owner.pid).children(recursive=True)
         ports = {c.laddr.port for process in family for c in process.net_connections() if c.status == "LISTEN"}
-        assert len(family) == 4
+        assert len(family) == 5
         assert len(ports) == 4
         assert port_of(described["tasks"][0]["address"]) in ports
         owner.send_signal(number)

@@ -17,7 +17,7 @@ from cluster.client.courier import Courier, new_op_ids
 from cluster.client.stranded import StrandedTensors
 from cluster.client.update_gate import UpdateGate
 from cluster.client.view import ClusterView
-from cluster.errors import Code, RemoteError
+from cluster.errors import Code, RemoteError, StartError
 from cluster.native import addresses
 from cluster.native.context import Context
 from cluster.native.library import NativeError
@@ -62,7 +62,6 @@ class Connection:
         self._op_ids = new_op_ids()
         self._config = config
         self._keeper = PortKeeper()
-        self._keeper.admit(False)
         self._address = ""
         self._scope: Collection[TaskName] | None = None
         self._is_current = False
@@ -74,7 +73,7 @@ class Connection:
         """`scope` narrows the tasks that the context is told about."""
         self.view, self._scope = view, scope
         _open.add(self)
-        self._keeper.admit(True, exposed=view.state().is_exposed)
+        self._keeper.open(exposed=view.state().is_exposed)
         address = view.route_client(self.settings.name, self._keeper.port, self.context.id)
         self._is_current &= address == self._address
         self._address = address
@@ -82,7 +81,7 @@ class Connection:
     def close(self) -> None:
         """The server cannot stop, but serves nobody until the connection is opened again."""
         _open.discard(self)
-        self._keeper.admit(False)
+        self._keeper.shut()
         if self.view:
             self.view.dismiss_client(self.settings.name)
 
@@ -189,6 +188,7 @@ class Connection:
         else:
             _add_device_filters(server_def, self.settings)
             self.context.set_server_def(server_def.SerializeToString())
+            self._prove_guard()
             view.route_client(self.settings.name, self._keeper.port, self.context.id)
         self.incarnations = self.context.devices()
         with self._couriers_lock:
@@ -196,6 +196,13 @@ class Connection:
             ended = [self.couriers.pop(life) for life in self.couriers.keys() - {m.life for m in members.values()}]
         for courier in ended:
             courier.close()
+
+    def _prove_guard(self) -> None:
+        try:
+            self._keeper.prove()
+        except StartError:
+            self._keeper.cut_off_server()
+            raise
 
 
 def _fresh_spelling(address: str, state: ClusterState) -> str:

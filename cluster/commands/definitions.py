@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import socket
 
 import click
 
@@ -11,6 +12,12 @@ from cluster.commands import options
 from cluster.topology import definitions
 from cluster.topology.config import ClusterConfig
 from cluster.topology.names import known_task
+
+
+def _unused_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        return int(probe.getsockname()[1])
 
 
 @click.command()
@@ -26,15 +33,13 @@ from cluster.topology.names import known_task
 @click.option("--task", help="Whose definition. For server-def, the default is the first task.")
 def spec(config: str | None, jobs: tuple[str, ...], form: str, task: str | None) -> None:
     """Print a TF_CONFIG, ClusterDef or ServerDef, with unused ports."""
-    from cluster.network.keeper import pick_port
-
     wanted = options.load_config(config, jobs).addresses
     name = known_task(task, wanted) if task else None
     taken, addresses = {address.port for address in wanted.values()} | {0}, {}
     for member, address in wanted.items():
         port = address.port
         while not address.port and port in taken:
-            port = pick_port()
+            port = _unused_port()
         taken.add(port)
         addresses[member] = f"{address.host}:{port}"
     if form == "tf-config":

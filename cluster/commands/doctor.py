@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import platform
-import socket
 import time
 from collections.abc import Callable
 
@@ -28,29 +27,10 @@ def _tensorflow(_: Cluster) -> str:
     return f"{version} in {tensorflow_directory()}" + (" (newer than those tested)" if release > _NEWEST else "")
 
 
-def _port_keeper(_: Cluster) -> str:
-    """Whether the kernel obeys the keeper's filter. Some sandboxes accept it and then ignore it."""
-    from cluster.network.keeper import PortKeeper
-
-    keeper = PortKeeper()
-    try:
-        keeper.admit(False)
-        with socket.create_server(
-            ("", keeper.port),
-            family=keeper.socket.family,
-            reuse_port=True,
-            dualstack_ipv6=keeper.socket.family == socket.AF_INET6,
-        ) as server:
-            for _attempt in range(20):
-                with socket.socket() as caller:
-                    caller.connect_ex(("127.0.0.1", keeper.port))
-            server.setblocking(False)
-            server.accept()[0].close()
-    except BlockingIOError:
-        return "the kernel turns away what the filter refuses"
-    finally:
-        keeper.close()
-    raise ClusterError("this kernel ignores the port filter, so servers would be open to the network")
+def _guard(cluster: Cluster) -> str:
+    # Each start proves it on its servers, or refuses.
+    cluster.start()
+    return "real servers turned a stranger away"
 
 
 def _cluster(cluster: Cluster) -> str:
@@ -59,7 +39,7 @@ def _cluster(cluster: Cluster) -> str:
     answer = client.op("Mul", client.tensor(6, "worker:0"), 7, task="worker:1").numpy()
     if answer != 42:
         raise ClusterError(f"6 times 7 gave {answer}")
-    return f"two workers started and ran an op in {time.monotonic() - began:.2f} s"
+    return f"two workers ran an op in {time.monotonic() - began:.2f} s"
 
 
 def _graph_pass(cluster: Cluster) -> str:
@@ -80,7 +60,7 @@ def _names(_: Cluster) -> str:
 
 _CHECKS: tuple[tuple[str, Callable[[Cluster], str], bool], ...] = (
     ("TensorFlow", _tensorflow, True),
-    ("Loopback only", _port_keeper, True),
+    ("Only you get in", _guard, True),
     ("Cluster", _cluster, True),
     ("Graph pass", _graph_pass, False),
     ("Named clusters", _names, False),

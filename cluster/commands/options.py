@@ -41,7 +41,7 @@ log_dir_option = click.option(
 )
 _PLACEMENT_OPTIONS = (
     click.option(
-        "--network", metavar="KIND", help="direct, proxied (for network faults) or trusted (open to other hosts)."
+        "--network", metavar="KIND", help="direct, proxied (for network faults) or trusted (open to everyone)."
     ),
     click.option("--host", "hosts", multiple=True, metavar="HOST", help="Run tasks there, through ssh. Repeatable."),
     click.option("--slurm", is_flag=True, default=None, help="Run tasks on the nodes of this Slurm allocation."),

@@ -116,6 +116,7 @@ def launch(
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def execute(name: str | None, role: str | None, command: tuple[str, ...]) -> None:
     """Run a command with the TF_CONFIG of a running cluster."""
+    from cluster.hosts.picked_ports import picked_port_variables
     from cluster.native.settings import server_variables
     from cluster.network.keeper import PortKeeper
 
@@ -125,11 +126,15 @@ def execute(name: str | None, role: str | None, command: tuple[str, ...]) -> Non
     task = TaskName.parse(role or ("chief:0" if "ps" in jobs and "chief" not in jobs else "localhost:0"))
     if task in state.tasks:
         raise ConfigError(f"the cluster serves {task} itself; give --as a name of the command's own")
-    # TensorFlow starts a server in every client. Listed here, it gets a port that is kept to loopback.
+    # TensorFlow starts a server in every client. Listed here, it gets a port that is guarded.
     keeper = PortKeeper()
+    keeper.open(exposed=state.is_exposed)
     keeper.socket.set_inheritable(True)
+    if keeper.guard:
+        keeper.guard.channel.set_inheritable(True)
     tf_config = definitions.tf_config({**state.addresses, task: f"{LOOPBACK}:{keeper.port}"}, task)
     env = {"GRPC_FAIL_FAST": "use_caller", **os.environ, **server_variables(os.environ, task)}
+    env |= {} if state.is_exposed else picked_port_variables(os.environ)
     sys.stdout.flush()
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:

@@ -69,7 +69,7 @@ class _ForkServer:
                         break
                     self._collect()
                 if self._channel.fileno() in ready:
-                    message, descriptors, _, _ = socket.recv_fds(self._channel, MAX_MESSAGE, 4)
+                    message, descriptors, _, _ = socket.recv_fds(self._channel, MAX_MESSAGE, 5)
                     if not message:
                         break
                     if self._obey(marshal.loads(message), descriptors):

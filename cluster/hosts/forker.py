@@ -10,8 +10,8 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 
 from cluster.hosts.host import Notice, Notify, Preload, describe_exit
-from cluster.hosts.spawn import Helper, allocator_settings
 from cluster.installation import tensorflow_directory
+from cluster.spawn import Helper, allocator_settings, helper_command
 
 # Variables that may be read while Python or TensorFlow loads, so a fork server is of no use if they differ.
 _READ_AT_LOAD = (
@@ -34,7 +34,7 @@ class Forker:
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._channel.settimeout(None)
         self._channel.send(preload.encode())
-        self._helper = Helper("cluster.hosts.fork_server", theirs, env)
+        self._helper = Helper(helper_command("cluster.hosts.fork_server"), theirs, env)
         self._listeners: dict[int, Notify] = {}
         self._lock = threading.Lock()
         self._has_forked = False

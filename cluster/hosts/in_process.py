@@ -7,13 +7,11 @@ import signal
 from collections.abc import Mapping
 
 from cluster.errors import ConfigError, StartError
-from cluster.hosts.host import START_SECONDS, Notice, Notify, Preload, Server, TaskSpec
+from cluster.hosts.host import Notice, Notify, Preload, Server, TaskSpec
 from cluster.hosts.local import LocalHost
 from cluster.native.library import NativeError
 from cluster.native.server import start_server
 from cluster.native.settings import configure_this_process
-from cluster.network.channels import await_answer
-from cluster.network.sockets import sever
 from cluster.topology.faults import FunctionFailure
 
 
@@ -39,18 +37,13 @@ class InProcessHost(LocalHost):
         self._notify(Notice(spec.life, "spawned", os.getpid()))
 
     def await_ready(self, life: int) -> None:
-        await_answer(self._ports[life], START_SECONDS)
+        self._await_guarded(self._ports[life])
 
     def signal(self, life: int, number: int) -> None:
         if number == signal.SIGCONT or (port := self._ports.pop(life, None)) is None:
             return
-        keeper = self._keepers[port]
-        own = os.fstat(keeper.socket.fileno()).st_ino
-        keeper.admit(False)
-        # Twice, for a connection that was accepted during the first round.
-        for _ in range(2):
-            sever(port, lambda candidate: os.fstat(candidate.fileno()).st_ino != own)
-        keeper.admit(True)
+        self._keepers[port].cut_off_server()
+        self._keepers[port].open(exposed=self._is_exposed)
         if life in self._armed:
             self.arm(life, {}, True)
         self._notify(Notice(life, "exited", -number))

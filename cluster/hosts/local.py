@@ -15,6 +15,7 @@ from typing import Any
 from cluster.errors import ClusterError, StartError
 from cluster.hosts.forker import Forker, hold_forkers, task_environment
 from cluster.hosts.host import START_SECONDS, Notice, Notify, Preload, Program, TaskSpec, describe_exit
+from cluster.hosts.picked_ports import picked_port_variables
 from cluster.hosts.proxy_process import ProxyProcess
 from cluster.native.settings import server_variables
 from cluster.network.channels import await_answer
@@ -23,6 +24,7 @@ from cluster.topology.faults import FunctionFailure
 
 _REAP_SECONDS = 30.0
 _ARM_SECONDS = 10.0
+_FIRST_PROOF_SECONDS, _LAST_PROOF_SECONDS = 0.02, 0.5
 _DESCRIPTORS_PER_TASK = 8
 
 
@@ -35,6 +37,7 @@ class _Child:
         self.gone = threading.Event()
         self.ending = ""
         self._notify = notify
+        self._breach = ""
         self._unanswered = 1
         self._lock = threading.Lock()
         self._control, theirs = Pipe()
@@ -51,6 +54,8 @@ class _Child:
                 self._notify(Notice(self.life, *self._control.recv()))
 
     def _on_notice(self, notice: Notice) -> None:
+        if notice.kind == "exited" and self._breach:
+            notice = Notice(self.life, "lost", self._breach)
         if notice.kind in ("exited", "lost"):
             # What a program said last comes before its end.
             self._talker.join(1 if notice.kind == "lost" else _REAP_SECONDS)
@@ -78,6 +83,21 @@ class _Child:
                 return f"it {self.ending}"
         return None
 
+    def prove_once_it_serves(self, keeper: PortKeeper) -> None:
+        """A program starts its server when it sees fit, and is killed if that one is open to strangers."""
+        wait = _FIRST_PROOF_SECONDS
+        # The port may be freed at any moment after the program has ended.
+        with contextlib.suppress(OSError):
+            while not self.gone.wait(wait):
+                if keeper.has_server():
+                    try:
+                        keeper.prove()
+                    except StartError as error:
+                        self._breach = f"was killed: {error}"
+                        self.forker.signal(self.life, signal.SIGKILL)
+                    return
+                wait = min(2 * wait, _LAST_PROOF_SECONDS)
+
     def close(self) -> None:
         self._control.close()
 
@@ -88,6 +108,7 @@ class LocalHost:
         self._scratch_folder = scratch_folder
         self._forkers = hold_forkers()
         self._proxy: ProxyProcess | None = None
+        self._is_exposed = False
         self._used: set[Forker] = set()
         self._keepers: dict[int, PortKeeper] = {}
         self._children: dict[int, tuple[_Child, int]] = {}
@@ -106,8 +127,9 @@ class LocalHost:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if soft < min(hard, wanted := 512 + _DESCRIPTORS_PER_TASK * len(self._keepers)):
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2 * wanted), hard))
-        keeper = PortKeeper(port, exposed=exposed)
+        keeper, self._is_exposed = PortKeeper(port), exposed
         self._keepers[keeper.port] = keeper
+        keeper.open(exposed=exposed)
         return keeper.port
 
     def release(self, port: int) -> None:
@@ -129,10 +151,18 @@ class LocalHost:
         if spec.gpus:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(_physical_gpu(gpu) for gpu in spec.gpus)
         forker = self._forker(spec.preload, spec.job_env)
+        keeper, is_program = self._keepers[spec.port], isinstance(spec.work, Program)
+        keeper.open(exposed=self._is_exposed)
+        if is_program and not self._is_exposed:
+            env |= picked_port_variables(env)
         with open(spec.stdout, "ab") as stdout, open(spec.stderr, "ab") as stderr:
-            descriptors = [stdout.fileno(), stderr.fileno(), self._keepers[spec.port].socket.fileno()]
+            descriptors = [stdout.fileno(), stderr.fileno(), keeper.socket.fileno()]
+            if keeper.guard and not self._is_exposed and not _may_need_setuid(spec):
+                descriptors.append(keeper.guard.channel.fileno())
             child = _Child(forker, spec.life, descriptors, (spec.work, env, spec.directory), self._notify)
         self._children[spec.life] = (child, spec.port)
+        if is_program and not self._is_exposed:
+            threading.Thread(target=child.prove_once_it_serves, args=(keeper,), daemon=True).start()
 
     def await_ready(self, life: int) -> None:
         import grpc  # noqa: F401 - loaded while the task starts rather than after it
@@ -140,6 +170,10 @@ class LocalHost:
         child, port = self._children[life]
         if problem := child.ask(None, START_SECONDS):
             raise StartError(problem)
+        self._await_guarded(port)
+
+    def _await_guarded(self, port: int) -> None:
+        self._keepers[port].prove()
         await_answer(port, START_SECONDS)
 
     def signal(self, life: int, number: int) -> None:
@@ -189,6 +223,14 @@ def _kill_all(children: list[_Child]) -> None:
     for child in children:
         child.gone.wait(_REAP_SECONDS)
         child.close()
+
+
+def _may_need_setuid(spec: TaskSpec) -> bool:
+    """Such a task's connections are relayed, since handing them over would disable setuid in it.
+
+    A command may be sudo or a container runtime, and CUDA may load its driver through nvidia-modprobe.
+    """
+    return bool(spec.gpus) or (isinstance(spec.work, Program) and spec.work.kind == "command")
 
 
 def _physical_gpu(gpu: str) -> str:

@@ -15,12 +15,11 @@ import traceback
 import types
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
-from typing import Any
 
 import cloudpickle
 
 from cluster.hosts.host import Program
-from cluster.network.keeper import PortKeeper
+from cluster.hosts.site.sitecustomize import after_tensorflow_loads, guard_picked_ports
 
 
 def run(program: Program, control: Connection) -> None:
@@ -73,10 +72,8 @@ def _start_afresh(program: Program, control: Connection) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
-    if "tensorflow" in sys.modules:
-        _watch_servers(control)
-    else:
-        sys.meta_path.insert(0, _AfterTensorFlowLoads(control))
+    after_tensorflow_loads(guard_picked_ports)
+    after_tensorflow_loads(lambda: _announce_serving(control))
     # The program may have a module of its own by that name.
     _OWN_MODULES.extend(sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] == "cluster")
     sys.argv = list(program.argv) or [""]
@@ -95,14 +92,8 @@ def _run_script(path: str, source: bytes) -> None:
     exec(compile(source, path, "exec", dont_inherit=True), main)
 
 
-def _watch_servers(control: Connection) -> None:
-    """Keep the ports that TensorFlow picks by itself to loopback, and say when the program only serves."""
-    keepers: list[PortKeeper] = []
-
-    def pick_kept_port() -> int:
-        keepers.append(PortKeeper())
-        return keepers[-1].port
-
+def _announce_serving(control: Connection) -> None:
+    """Say when the program only serves."""
     server = sys.modules["tensorflow"].distribute.Server
     join = server.join
 
@@ -111,24 +102,3 @@ def _watch_servers(control: Connection) -> None:
         join(self)
 
     server.join = announce_and_join
-    vars(sys.modules["tensorflow.python.pywrap_tfe"])["TF_PickUnusedPortOrDie"] = pick_kept_port
-
-
-class _AfterTensorFlowLoads:
-    """An import hook for programs that load TensorFlow themselves."""
-
-    def __init__(self, control: Connection) -> None:
-        self._control = control
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
-        spec: Any = importlib.machinery.PathFinder.find_spec(name) if name == "tensorflow" else None
-        if spec is None:
-            return None
-        load = spec.loader.exec_module
-
-        def load_and_watch(module: types.ModuleType) -> None:
-            load(module)
-            _watch_servers(self._control)
-
-        spec.loader.exec_module = load_and_watch
-        return spec  # type: ignore[no-any-return]

@@ -4,10 +4,14 @@ import os
 import socket
 import threading
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import send_handle
 from typing import Any
 
-from cluster.errors import ClusterError
-from cluster.hosts.spawn import Helper, allocator_settings
+from cluster.errors import ClusterError, StartError
+from cluster.network.guard_process import GuardProcess
+from cluster.network.keeper import PortKeeper
+from cluster.spawn import Helper, allocator_settings, helper_command
+from cluster.topology.config import LOOPBACK
 
 _ANSWER_SECONDS = 30.0
 
@@ -17,15 +21,42 @@ class ProxyProcess:
         ours, theirs = socket.socketpair()
         ours.settimeout(None)
         theirs.settimeout(None)
-        self._helper = Helper("cluster.network.proxy", theirs, {**os.environ, **allocator_settings(os.environ)})
+        env = {**os.environ, **allocator_settings(os.environ)}
+        self._helper = Helper(helper_command("cluster.network.proxy"), theirs, env)
         self._control = Connection(ours.detach())
+        self._guard = GuardProcess.hold()
+        send_handle(self._control, self._guard.channel.fileno(), None)
+        self._keepers: dict[str, PortKeeper] = {}
         self._lock = threading.Lock()
         self._unanswered = 0
 
-    def ask(self, command: str, arguments: tuple[object, ...]) -> Any:
+    def ask(self, command: str, arguments: tuple[Any, ...]) -> Any:
+        if command == "listen":
+            return self._listen(*arguments)
+        answer = self._ask(command, arguments)
+        if command == "unlisten" and (keeper := self._keepers.pop(arguments[0], None)):
+            keeper.close()
+        return answer
+
+    def _listen(self, host: str, port: int) -> int:
+        """Serve an advertised address. Returns its port, or 0 if that is taken."""
+        try:
+            # A host other than 127.0.0.1 is this cluster's own, and may sit beside a task's keeper for all hosts.
+            keeper = PortKeeper(port, host, beside_others=host != LOOPBACK and bool(port))
+        except StartError:
+            return 0
+        self._keepers[f"{host}:{keeper.port}"] = keeper
+        keeper.open()
+        self._ask("listen", (host, keeper.port), keeper.socket.fileno())
+        keeper.prove()
+        return keeper.port
+
+    def _ask(self, command: str, arguments: tuple[object, ...], keeper: int | None = None) -> Any:
         with self._lock:
             try:
                 self._control.send((command, arguments))
+                if keeper is not None:
+                    send_handle(self._control, keeper, None)
                 self._unanswered += 1
                 # An earlier caller may have been interrupted before it read its answer.
                 while self._control.poll(_ANSWER_SECONDS):
@@ -42,3 +73,6 @@ class ProxyProcess:
         self._helper.reap()
         with self._lock:
             self._control.close()
+        while self._keepers:
+            self._keepers.popitem()[1].close()
+        self._guard.release()

@@ -15,9 +15,9 @@ from typing import Any, BinaryIO
 
 from cluster.errors import StartError
 from cluster.hosts.host import Notice, Notify, Preload, TaskSpec
-from cluster.hosts.spawn import StderrFile
 from cluster.hosts.wire import BEAT_SECONDS, Wire
 from cluster.installation import versions
+from cluster.spawn import StderrFile
 from cluster.topology.faults import FunctionFailure
 
 CONNECT_SECONDS = 30.0

@@ -10,11 +10,12 @@ from multiprocessing.connection import Connection
 from cluster.hosts.host import Program, Server
 from cluster.native.library import NativeError
 from cluster.native.server import start_server
+from cluster.network.guard.handover import offer_accepts
 
 _TRIM_SECONDS = 3.0
 
 
-def run(control_descriptor: int, stdout: int, stderr: int, keeper: int | None = None) -> None:
+def run(control_descriptor: int, stdout: int, stderr: int, keeper: int | None = None, guard: int | None = None) -> None:
     for source, target in ((stdout, 1), (stderr, 2)):
         os.dup2(source, target)
         os.close(source)
@@ -22,6 +23,8 @@ def run(control_descriptor: int, stdout: int, stderr: int, keeper: int | None = 
     if keeper is not None:
         # It stays open for life, even across exec: without its keeper, the server would be open to everyone.
         os.set_inheritable(keeper, True)
+    if guard is not None:
+        offer_accepts(guard)
     control = Connection(control_descriptor)
     work, env, directory = control.recv()
     os.environ.clear()

@@ -1,129 +1,102 @@
-"""Holds a port from allocation to shutdown, and keeps everything but loopback away from the server on it.
-
-TensorFlow's servers listen on every interface and authenticate nobody. A keeper listens first, in the same
-SO_REUSEPORT group, with a filter by which the kernel hands each new connection to socket 1 (the server) if it
-came over loopback, and to socket 0 (the keeper) if not. The keeper resets whatever it gets, so while there is
-no server, loopback is turned away at once too.
-"""
+"""Holds a port from before its server starts until after it is gone, and has the guard decide who reaches it."""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import errno
-import functools
 import os
-import select
 import socket
-import struct
-import threading
-import time
 
 from cluster.errors import StartError
+from cluster.network.guard import port_filter
+from cluster.network.guard.socket_table import listeners_beside
+from cluster.network.guard_process import GuardProcess
+from cluster.network.sockets import sever
 
-_SO_ATTACH_REUSEPORT_CBPF = 51
-_LOAD_WORD, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
-_INTERFACE_INDEX = 0xFFFFF000 + 8
-_LOOPBACK_INDEX = 1
-_TO_KEEPER, _TO_SERVER = (_RETURN, 0, 0, 0), (_RETURN, 0, 0, 1)
-_NOBODY = [_TO_KEEPER]
-_EVERYBODY = [_TO_SERVER]
-_LOOPBACK_ONLY = [(_LOAD_WORD, 0, 0, _INTERFACE_INDEX), (_JUMP_IF_EQUAL, 0, 1, _LOOPBACK_INDEX), _TO_SERVER, _TO_KEEPER]
-RESET_ON_CLOSE = (socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-_PICK_ATTEMPTS = 20
+_PROOF_SECONDS = 60.0
 
 
 class PortKeeper:
-    def __init__(self, port: int = 0, *, exposed: bool = False) -> None:
-        """Port 0 picks an unused one. An `exposed` port serves other machines too."""
-        # Another process can take a port between the pick and the bind.
-        for attempts_left in reversed(range(1 if port else _PICK_ATTEMPTS)):
-            self.port = port or pick_port()
-            self.socket = socket.socket(_family())
+    """It serves nobody until `open`."""
+
+    def __init__(self, port: int = 0, host: str = "", *, beside_others: bool = False) -> None:
+        """Port 0 picks an unused one. With `beside_others`, one host's keeper may share a port with that for all."""
+        self.guard: GuardProcess | None = None
+        self._host = host
+        self._secret = os.urandom(port_filter.SECRET_BYTES)
+        self._is_exposed = False
+        # Without the filter a listener would take half of the server's connections, so the port is only bound.
+        self._has_filter = not port_filter.obstacle()
+        with contextlib.ExitStack() as unless_kept:
             try:
-                self._listen(exposed)
-                break
+                self.socket = unless_kept.enter_context(port_filter.bind(host, port, beside_others=beside_others))
+                if self._has_filter:
+                    port_filter.listen(self.socket, port_filter.NOBODY)
             except OSError as error:
-                self.socket.close()
-                if not attempts_left:
-                    reason = "it is in use" if error.errno == errno.EADDRINUSE else error.strerror
-                    raise StartError(f"port {self.port} cannot be kept: {reason}") from None
-        self.socket.setblocking(False)
-        _doorman(os.getpid()).watch(self.socket)
+                reason = "it is in use" if error.errno == errno.EADDRINUSE else error.strerror
+                raise StartError(f"port {port} cannot be kept: {reason}") from None
+            unless_kept.pop_all()
+        self.port: int = self.socket.getsockname()[1]
 
-    def _listen(self, exposed: bool) -> None:
-        if self.socket.family == socket.AF_INET6:
-            self.socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self.socket.bind(("", self.port))
-        # Two keepers must never share a port. So this option comes after the bind, and the filter before the
-        # listen, which then fails if another keeper that bound at the same moment got there first.
-        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-        self.admit(True, exposed=exposed)
-        self.socket.listen(128)
+    def open(self, *, exposed: bool = False) -> None:
+        """To this user on this machine, or if `exposed` to everyone. A guard that was killed is replaced."""
+        self._is_exposed = exposed
+        if self._has_filter:
+            port_filter.attach(self.socket, port_filter.EVERYBODY if exposed else port_filter.only_with(self._secret))
+            if not (self.guard and self.guard.is_running):
+                self._release_guard()
+                self.guard = GuardProcess.hold()
+                self.guard.watch(self.socket, self._secret)
+        elif not exposed:
+            raise StartError(port_filter.describe_refusal(str(port_filter.obstacle())))
 
-    def admit(self, admitted: bool, *, exposed: bool = False) -> None:
-        """With False, not even loopback reaches the server."""
-        program = (_EVERYBODY if exposed else _LOOPBACK_ONLY) if admitted else _NOBODY
-        code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
-        description = struct.pack("HP", len(program), ctypes.addressof(code))
-        self.socket.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_REUSEPORT_CBPF, description)
+    def shut(self) -> None:
+        """For a server that cannot stop. It gets no new connection until `open`."""
+        self._turn_everyone_away()
+        self._release_guard()
+
+    def has_server(self) -> bool:
+        return len(listeners_beside(self.socket)) > 1
+
+    def prove(self) -> None:
+        """Call the running server as a stranger would. Raises StartError unless that is refused."""
+        if self._is_exposed:
+            return
+        # The filter has no say over a server of the other address family.
+        if set(families := [*listeners_beside(self.socket).values()]) != {self.socket.family} or len(families) < 2:
+            raise StartError(port_filter.describe_refusal(f"the server on port {self.port} is outside the port filter"))
+        with socket.socket() as stranger, contextlib.suppress(ConnectionError):
+            stranger.settimeout(_PROOF_SECONDS)
+            try:
+                port_filter.dial(stranger, self._host, self.port, None)
+                # A gRPC server speaks first.
+                is_served = bool(stranger.recv(1))
+            except TimeoutError:
+                raise StartError(f"the guard of port {self.port} does not answer") from None
+            if is_served:
+                raise StartError(port_filter.describe_refusal(f"the server on port {self.port} answered a stranger"))
+
+    def cut_off_server(self) -> None:
+        """End the listeners and connections of a server in this process, for good."""
+        own = os.fstat(self.socket.fileno()).st_ino
+        self._turn_everyone_away()
+        # Twice, for a connection that was accepted during the first round.
+        for _ in range(2):
+            sever(self.port, lambda candidate: os.fstat(candidate.fileno()).st_ino != own)
 
     def close(self) -> None:
         """Only once the server is gone, or it would be open to everyone."""
-        _doorman(os.getpid()).forget(self.socket)
-        # A forked copy of this process may hold the descriptor too, and would keep the port listening.
+        # The guard holds the socket too, as may a forked copy of this process, and would keep the port listening.
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
         self.socket.close()
+        self._release_guard()
 
+    def _turn_everyone_away(self) -> None:
+        if self._has_filter:
+            port_filter.attach(self.socket, port_filter.NOBODY)
 
-_family = functools.cache(lambda: socket.AF_INET6 if socket.has_dualstack_ipv6() else socket.AF_INET)
-
-
-def pick_port() -> int:
-    import portpicker
-
-    return int(portpicker.pick_unused_port())
-
-
-class _Doorman:
-    """One thread that resets the connections of every keeper in the process."""
-
-    def __init__(self) -> None:
-        self._poll = select.epoll()
-        self._listeners: dict[int, socket.socket] = {}
-        self._lock = threading.Lock()
-        threading.Thread(target=self._turn_away, name="tfcluster-doorman", daemon=True).start()
-
-    def watch(self, listener: socket.socket) -> None:
-        with self._lock:
-            self._listeners[listener.fileno()] = listener
-            self._poll.register(listener, select.EPOLLIN)
-
-    def forget(self, listener: socket.socket) -> None:
-        with self._lock:
-            if self._listeners.pop(listener.fileno(), None):
-                self._poll.unregister(listener)
-
-    def _turn_away(self) -> None:
-        while True:
-            for descriptor, _ in self._poll.poll():
-                try:
-                    with self._lock, self._listeners[descriptor].accept()[0] as connection:
-                        connection.setsockopt(*RESET_ON_CLOSE)
-                except (KeyError, OSError):
-                    # Out of descriptors, the listener stays readable, and this must not spin.
-                    time.sleep(0.005)
-
-
-_doormen: dict[int, _Doorman] = {}
-_doormen_lock = threading.Lock()
-
-
-def _doorman(pid: int) -> _Doorman:
-    """By pid, since a forked process has none of its parent's threads."""
-    with _doormen_lock:
-        if pid not in _doormen:
-            _doormen[pid] = _Doorman()
-        return _doormen[pid]
+    def _release_guard(self) -> None:
+        if guard := self.guard:
+            self.guard = None
+            guard.release()

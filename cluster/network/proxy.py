@@ -12,6 +12,7 @@ import os
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
 from typing import Any
 
 import grpc
@@ -21,14 +22,16 @@ from cluster.native.settings import USER_AGENT_PREFIX
 from cluster.network import messages
 from cluster.network.channels import ANY_SIZE, CHANNEL_OPTIONS
 from cluster.network.conditions import Conditions, RefusalError, is_spared
+from cluster.network.guard.handover import offer_accepts
 from cluster.network.plan import TLS_NAME, Identity, Plan, Route
 from cluster.network.sockets import sever
-from cluster.topology.config import LOOPBACK
 from cluster.topology.faults import LinkFault
 
 _ADDRESS_KEY, _CALLER_KEY = "tfcluster-address", "tfcluster-caller"
 _NO_DEADLINE_SECONDS = 1e9
 _OWNER_CHECK_SECONDS = 0.25
+# By default gRPC cancels calls once a thousand are waiting, which one function's transfers can exceed.
+_SERVER_OPTIONS = (*ANY_SIZE, *((f"grpc.server.max_pending_requests{kind}", 2**30) for kind in ("", "_hard_limit")))
 
 
 class _Relay:
@@ -70,7 +73,7 @@ class Proxy:
     def __init__(self) -> None:
         self._plan = Plan()
         self._conditions = Conditions()
-        self._servers: dict[str, Any] = {}
+        self._servers: dict[str, tuple[Any, int]] = {}
         self._channels: dict[object, Any] = {}
         self._relays: set[_Relay] = set()
         self._clients: dict[int | None, str] = {}
@@ -78,33 +81,29 @@ class Proxy:
         self._credentials: Any = None
         self._gateway: Any = None
 
-    async def listen(self, host: str, port: int) -> int:
-        """Serve an advertised address. Returns its port, or 0 if that is taken."""
-        # A host other than 127.0.0.1 is this cluster's own, and may sit beside a port keeper's wildcard.
-        options = (*ANY_SIZE, ("grpc.so_reuseport", int(host != LOOPBACK and bool(port))))
+    async def listen(self, host: str, port: int, keeper: int) -> None:
+        """Serve an advertised address, beside its keeper. That stays open here too, or the server could outlive it."""
+        address, options = f"{host}:{port}", (*_SERVER_OPTIONS, ("grpc.so_reuseport", 1))
         server = grpc.aio.server(handlers=[_Handlers(self, lambda: address)], options=options)
-        try:
-            port = server.add_insecure_port(f"{host}:{port}")
-        except RuntimeError:
-            return 0
-        address = f"{host}:{port}"
+        server.add_insecure_port(address)
         await server.start()
-        self._servers[address] = server
-        return port
+        self._servers[address] = (server, keeper)
 
     async def unlisten(self, address: str) -> None:
         self._peers.pop(address, None)
-        if server := self._servers.pop(address, None):
+        if address in self._servers:
+            server, keeper = self._servers.pop(address)
             # Stopping alone says goodbye with an error, which gRPC logs in the process of each client.
             host = address.rpartition(":")[0]
             sever(_port_of(address), lambda own: bool(own.getpeername()) and own.getsockname()[0].endswith(host))
             await server.stop(None)
+            os.close(keeper)
 
     async def open_gateway(self, identity: Identity) -> int:
         """Serve other hosts, if they hold this cluster's key. Returns the port."""
         self._credentials = grpc.ssl_channel_credentials(identity.certificate, identity.key, identity.certificate)
         credentials = grpc.ssl_server_credentials([identity], identity.certificate, require_client_auth=True)
-        options = (*ANY_SIZE, ("grpc.so_reuseport", 0))
+        options = (*_SERVER_OPTIONS, ("grpc.so_reuseport", 0))
         self._gateway = grpc.aio.server(handlers=[_Handlers(self, lambda: None)], options=options)
         port: int = self._gateway.add_secure_port("[::]:0", credentials)
         await self._gateway.start()
@@ -234,16 +233,20 @@ def _call_options(relay: _Relay, context: Any) -> dict[str, Any]:
 
 
 def main(descriptor: int, owner: int) -> None:
+    control = Connection(descriptor)
+    offer_accepts(recv_handle(control))
+
     async def serve() -> None:
         threading.Thread(target=obey, args=(Proxy(), asyncio.get_running_loop()), daemon=True).start()
         await asyncio.Event().wait()
 
     def obey(proxy: Proxy, loop: asyncio.AbstractEventLoop) -> None:
-        control = Connection(descriptor)
         try:
             while os.getppid() == owner:
                 if control.poll(_OWNER_CHECK_SECONDS):
                     command, arguments = control.recv()
+                    if command == "listen":
+                        arguments = (*arguments, recv_handle(control))
                     control.send(asyncio.run_coroutine_threadsafe(getattr(proxy, command)(*arguments), loop).result())
         finally:
             os._exit(0)

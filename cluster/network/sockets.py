@@ -7,7 +7,7 @@ import socket
 import stat
 from collections.abc import Callable, Collection
 
-from cluster.network.keeper import RESET_ON_CLOSE
+from cluster.network.guard.port_filter import RESET_ON_CLOSE
 
 
 def sever(port: int, chosen: Callable[[socket.socket], bool]) -> None:

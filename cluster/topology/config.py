@@ -247,8 +247,6 @@ class ClusterConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             raise ConfigError("in-process tasks cannot run on other hosts", "in_process")
         if len({host.name for host in self.hosts}) < len(self.hosts):
             raise ConfigError("a host is listed twice", "hosts")
-        if self.network is Network.TRUSTED and not remote:
-            raise ConfigError("'trusted' opens ports to other hosts, and this cluster has none", "network")
         for name, job in self.jobs.items():
             if self.in_process and job.env:
                 message = f"in-process tasks share one environment, so the job {name!r} cannot have its own"

@@ -36,16 +36,21 @@ class StderrFile:
             return " ".join(self.file.read().decode(errors="replace").strip().splitlines()[-lines:])
 
 
-class Helper:
-    """Runs `module.main(channel descriptor, owner pid)` in a session of its own, where Ctrl-C does not reach."""
+def helper_command(module: str, standard_library_only: bool = False) -> list[str]:
+    """Runs `module.main` with the numbers that are added to it. Without site packages it starts sooner."""
+    root = os.path.dirname(os.path.dirname(os.path.abspath(cluster.__file__)))
+    flags = ["-I", "-S"] if standard_library_only else ["-P"]
+    return [sys.executable, *flags, "-c", _BOOTSTRAP.format(module=module), root]
 
-    def __init__(self, module: str, channel: socket.socket, env: Mapping[str, str]) -> None:
-        root = os.path.dirname(os.path.dirname(os.path.abspath(cluster.__file__)))
-        code = _BOOTSTRAP.format(module=module)
+
+class Helper:
+    """Runs `command` with its channel's descriptor and this pid, in a session where Ctrl-C does not reach."""
+
+    def __init__(self, command: list[str], channel: socket.socket, env: Mapping[str, str] | None = None) -> None:
         self._stderr = StderrFile()
         with channel:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", code, root, str(channel.fileno()), str(os.getpid())],
+                [*command, str(channel.fileno()), str(os.getpid())],
                 env=env,
                 pass_fds=[channel.fileno()],
                 stdin=subprocess.DEVNULL,
