@@ -39,15 +39,20 @@ def test_hundreds_of_consumers_leave_the_task_serving(start):
     assert client.op("QueueSizeV2", queue).numpy() == 0
 
 
-def test_many_open_one_shared_variable_at_once(client):
+@pytest.mark.parametrize("task", ["ps:0", None])
+def test_of_many_that_open_a_shared_variable_at_once_one_sets_it(client, task):
     together = threading.Barrier(40, timeout=30)
 
-    def open_it(number):
+    def open_and_count(name):
         together.wait()
-        return int(client.variable(number, "ps:0", shared_name="contested"))
+        counter = client.variable(100, task, shared_name=name)
+        counter.assign_add(1)
+        return counter, client.variable(str(threading.get_ident()), task, shared_name=f"{name} text").numpy()
 
     with ThreadPoolExecutor(40) as pool:
-        assert len(set(pool.map(open_it, range(40)))) == 1
+        for name in "abc":
+            counters, texts = zip(*pool.map(open_and_count, [name] * 40), strict=True)
+            assert (counters[0].numpy(), len(set(texts))) == (140, 1)
 
 
 def consume(client, queue, as_function):

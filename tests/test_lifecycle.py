@@ -35,7 +35,7 @@ def test_nothing_is_left_of_a_killed_in_process_owner(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     with up("-j", "worker=1", "--in-process") as (owner, described):
         assert described["tasks"][0]["pid"] == owner.pid
-    assert port_of(described["tasks"][0]["address"]) not in listening_ports()
+    assert eventually(lambda: port_of(described["tasks"][0]["address"]) not in listening_ports())
     assert list(tmp_path.iterdir()) == []
 
 

@@ -89,7 +89,6 @@ def test_job_options():
         ({"a": {"tasks": 1, "thread": 2}}, {}, "did you mean 'threads'"),
         ({"a": {"tasks": 1, "env": {"A": 1}}}, {"in_process": True}, "share one environment"),
         ({"a": 1}, {"network": "proxy"}, "did you mean 'proxied'"),
-        ({"a": 1}, {"network": "trusted"}, "has none"),
         ({"a": 1}, {"hosts": ["-oProxyCommand=x"]}, "not a host name"),
     ],
 )

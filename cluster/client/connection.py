@@ -104,9 +104,9 @@ class Connection:
         """Of a task that has joined, or of the client's own server."""
         return self.joined[task].address if task in self.joined else self._address
 
-    def courier(self, state: ClusterState, task: TaskName) -> Courier | None:
+    def courier(self, state: ClusterState, task: TaskName, despite_faults: bool = False) -> Courier | None:
         """The short way to a task. There is none under a fault, so that each transfer is an RPC which it can hit."""
-        if not state.is_calm_for(task) or not addresses.are_available():
+        if not (state.is_calm_for(task) or (despite_faults and task in state.tasks)) or not addresses.are_available():
             return None
         with self._couriers_lock:
             if not self.has_joined(state, task):

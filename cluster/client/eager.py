@@ -48,7 +48,7 @@ class Eager:
         tensor = self._part(self.own(tensor), device)
 
         def work(call: Call) -> list[Value]:
-            return [self._bring(call, self.usable(call, tensor), device)]
+            return [self.bring(call, self.usable(call, tensor), device)]
 
         what = "Uploading" if tensor.task == self.session.name else f"Copying from {tensor.task}"
         return self._outputs(self.new_call(what, device, [tensor], work), [tensor.element_type], [device])[0]
@@ -119,7 +119,7 @@ class Eager:
         handles = [value.handle for value in inputs]
         for index in movable:
             if expected is None or not isinstance(handles[index], ArrayHandle) or len(movable) > _MAX_ENCLOSED_INPUTS:
-                handles[index] = self._bring(call, inputs[index], device, commit=False).handle
+                handles[index] = self.bring(call, inputs[index], device, commit=False).handle
         call.focus = device.task
         cancellation = self.session.scheduler.commit(call, cancellable)
         if courier and expected is not None:
@@ -230,7 +230,7 @@ class Eager:
             raise CallError(f"{device.task} has no {device.unit}; give its job gpus.", task=device.task)
         return life
 
-    def _bring(self, call: Call, value: Value, device: Device, commit: bool = True) -> Value:
+    def bring(self, call: Call, value: Value, device: Device, commit: bool = True) -> Value:
         life = self._life_at(call, device)
         call.focus = device.task if value.device.task == self.session.name else value.device.task
         if commit:

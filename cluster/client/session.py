@@ -16,6 +16,7 @@ from cluster.client import connection as connections
 from cluster.client import diagnosis
 from cluster.client.arrival import await_arrival
 from cluster.client.connection import Settings
+from cluster.client.courier import Courier
 from cluster.client.dispatch import Dispatch
 from cluster.client.function_registry import FunctionRegistry
 from cluster.client.scheduler import Call, Scheduler, in_background
@@ -260,6 +261,9 @@ class Session:
         state, task = self.view.state(), value.device.task
         is_there = state.is_calm_for(task) and state.tasks[task].life == value.life
         return courier.take_preview(value.handle) if is_there else None
+
+    def courier_despite_faults(self, device: Device) -> Courier | None:
+        return self.connection.courier(self.view.state(), device.task, True) if device.unit == "CPU:0" else None
 
     def dispatch(self, call: Call) -> Dispatch:
         return Dispatch(self.connection, call.couriers)

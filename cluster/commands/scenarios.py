@@ -140,6 +140,13 @@ def check(files: tuple[str, ...], in_process: bool | None) -> int:
 @click.option("--seed", type=int, help="The same seed makes the same steps. Default: a random one.")
 @click.option("--steps", type=click.IntRange(1, 100_000), default=200, show_default=True)
 @click.option(
+    "--workloads",
+    type=click.IntRange(0, 32),
+    default=3,
+    show_default=True,
+    help="How many other client processes may work at once.",
+)
+@click.option(
     "--save", type=click.Path(), metavar="F", help="Write the run as a scenario. A violation is always saved."
 )
 @_report_option
@@ -150,6 +157,7 @@ def chaos(
     jobs: tuple[str, ...],
     seed: int | None,
     steps: int,
+    workloads: int,
     save: str | None,
     report: str | None,
     **settings: Any,
@@ -168,7 +176,7 @@ def chaos(
         history = History(ScenarioPrinter(every_step=False))
         try:
             trial = try_script(
-                cluster_config, endless_script(cluster_config, seed), steps, f"chaos seed {seed}", history
+                cluster_config, endless_script(cluster_config, seed, workloads), steps, f"chaos seed {seed}", history
             )
         finally:
             _write_reports(history, None, report)

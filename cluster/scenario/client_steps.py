@@ -8,7 +8,6 @@ import msgspec
 
 from cluster.client import function, tensor
 from cluster.client.op_info import op_info
-from cluster.control.cluster import Cluster
 from cluster.errors import FROM_ROOT, CallError, ConfigError, unknown, within
 from cluster.scenario.stage import Stage
 from cluster.scenario.step import Group, MismatchError, Name, Place, Step, check_places, parse_verb
@@ -241,7 +240,7 @@ class Switch(ValueStep, frozen=True):
         stage.roster.admit(stage.wanted_names[stage.client.name])
 
     def run(self, stage: Stage) -> None:
-        stage.cluster = stage.cleanup.enter_context(Cluster(self._config(stage), history=stage.history))
+        stage.cluster = stage.cleanup.enter_context(stage.new_cluster(self._config(stage)))
         stage.client.switch(stage.cluster)
 
 

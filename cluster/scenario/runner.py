@@ -13,7 +13,8 @@ from cluster.events import Failure, History, ScenarioFinished, ScenarioStarted, 
 from cluster.scenario.program_steps import Launch, Wait
 from cluster.scenario.scenario import OK, PROGRAM_FAILED, Entry, Modifiers, Scenario
 from cluster.scenario.stage import Stage
-from cluster.scenario.step import DEFAULT_SECONDS, MismatchError
+from cluster.scenario.step import DEFAULT_SECONDS, MismatchError, Name
+from cluster.scenario.workload_steps import StopWorkload
 from cluster.topology.names import known_group
 
 _LOG_LINES = 30
@@ -46,10 +47,12 @@ def performing(
     entries, began, error = scenario.entries, time.time(), None
     stage = Stage(scenario.config, scenario.folder, asynchronous)
     stage.history = history
+    # Without entries, any step may come.
+    stage.needs_name = not entries or any(entry.step.needs_name for entry in entries)
     history.record(ScenarioStarted(file=scenario.file, steps=planned_steps))
     try:
         with stage.cleanup:
-            stage.cluster = first = cluster or Cluster(scenario.config, history=history, log_dir=log_dir)
+            stage.cluster = first = cluster or stage.new_cluster(scenario.config, log_dir)
             if cluster:
                 stage.cleanup.callback(lambda: history.events.extend(e for e in cluster.events if e.time >= began))
                 stage.cleanup.callback(_undo_faults, stage)
@@ -96,7 +99,10 @@ class Performer:
 
     def finish(self, line: int) -> bool:
         """Work that nobody has waited for must not fail unseen."""
-        waited = True
+        stops = [
+            Entry(StopWorkload(Name(name)), Modifiers(), line, f"stop_workload {name}") for name in self.stage.workloads
+        ]
+        waited = all(map(self.perform, stops))
         for client in [client for client in self.stage.clients.values() if not client.session.is_closed]:
             if client.session.has_loose_ends:
                 self.stage.current_client = client

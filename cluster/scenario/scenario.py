@@ -17,12 +17,13 @@ from cluster.scenario.program_steps import PROGRAM_STEPS
 from cluster.scenario.stage import CheckingStage, Roster
 from cluster.scenario.step import Step, check_places, parse_verb
 from cluster.scenario.value_steps import VALUE_STEPS
+from cluster.scenario.workload_steps import WORKLOAD_STEPS
 from cluster.topology.config import FILE_KEYS, ClusterConfig, Network
 from cluster.topology.document import Document
 from cluster.topology.fields import Duration, describe, fields_of, fill, mapping
 
 STEP_KINDS: dict[str, type[Step]] = {
-    kind.verb(): kind for kind in (*VALUE_STEPS, *CLIENT_STEPS, *CLUSTER_STEPS, *PROGRAM_STEPS)
+    kind.verb(): kind for kind in (*VALUE_STEPS, *CLIENT_STEPS, *CLUSTER_STEPS, *PROGRAM_STEPS, *WORKLOAD_STEPS)
 }
 OK = "OK"
 PROGRAM_FAILED = "PROGRAM_FAILED"

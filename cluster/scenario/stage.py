@@ -7,6 +7,7 @@ import copy
 import functools
 import os
 import re
+import secrets
 import tempfile
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,7 @@ from cluster.topology.numbering import Numbering, client_name
 
 if TYPE_CHECKING:
     from cluster.client.client import Client
+    from cluster.scenario.workload_steps import WorkloadProcess
 
 
 class Roster:
@@ -71,6 +73,8 @@ class Stage:
         self.current_client: Client | None = None
         # While checking: the name that each client asked for, which it keeps in another cluster.
         self.wanted_names: dict[TaskName, TaskName | None] = {}
+        self.workloads: dict[str, WorkloadProcess | None] = {}
+        self.needs_name = False
         self.cleanup = contextlib.ExitStack()
         # The cluster of a launch that nobody has waited for.
         self.launched_on: Cluster | None = None
@@ -78,6 +82,10 @@ class Stage:
     @property
     def client(self) -> Client:
         return self.current_client or self.connect()
+
+    def new_cluster(self, config: ClusterConfig, log_dir: str | None = None) -> Cluster:
+        name = f"scenario-{secrets.token_hex(4)}" if self.needs_name else None
+        return Cluster(config, name=name, history=self.history, log_dir=log_dir)
 
     def connect(self, **options: Any) -> Client:
         self.current_client = self._new_client(**options)

@@ -61,6 +61,8 @@ class Step(msgspec.Struct, frozen=True):
     shorthand: ClassVar[int] = 1
     needs_client: ClassVar[bool] = False
     needs_proxy: ClassVar[bool] = False
+    # Other processes attach to the cluster.
+    needs_name: ClassVar[bool] = False
     # Whether it ends by itself when its timeout is up. Any other step runs on a thread, which the runner waits for.
     keeps_own_time: ClassVar[bool] = False
 

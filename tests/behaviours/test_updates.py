@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from rows import matmul_function, peers, row
-from support import MM, M, raises
+from support import MM, M, port_of, raises
 
 from cluster import StartError
+from cluster.network.keeper import PortKeeper
 
 ONES = np.ones((2, 2), np.float32)
 
@@ -76,7 +77,8 @@ def test_stale_resource(start, asynchronous):
 def test_task_that_cannot_start_is_never_added(start, asynchronous, monkeypatch):
     cluster, client = peers(start, 2, asynchronous=asynchronous)
     with monkeypatch.context() as patch:
-        patch.setattr("portpicker.pick_unused_port", lambda: int(cluster.addresses["worker"][0].split(":")[1]))
+        taken = port_of(cluster.addresses["worker"][0])
+        patch.setattr("cluster.hosts.local.PortKeeper", lambda _: PortKeeper(taken))
         with pytest.raises(StartError, match="worker:2 could not start"):
             cluster.add("worker")
     assert list(cluster.tasks) == ["worker:1"]

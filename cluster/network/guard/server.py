@@ -17,7 +17,7 @@ from cluster.network.guard.relay import relay
 from cluster.network.guard.socket_table import is_own_user, listeners_beside
 
 _HANDOVER_MILLISECONDS = 2000
-_OWNER_CHECK_SECONDS = 0.05
+_FIRST_CHECK_SECONDS, _LAST_CHECK_SECONDS = 0.001, 0.25
 
 
 class _Port:
@@ -89,9 +89,10 @@ class Guard:
             signal.signal(number, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         self._poll.register(channel, select.EPOLLIN)
-        is_wanted = True
+        is_wanted, wait = True, _FIRST_CHECK_SECONDS
         while is_wanted or os.getppid() == owner or self._has_servers():
-            for descriptor, events in self._poll.poll(None if is_wanted else _OWNER_CHECK_SECONDS):
+            wait = wait if is_wanted else min(2 * wait, _LAST_CHECK_SECONDS)
+            for descriptor, events in self._poll.poll(None if is_wanted else wait):
                 if descriptor in self._ports:
                     self._on_keeper(descriptor, events)
                 elif descriptor in self._supervised:

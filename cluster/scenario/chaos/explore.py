@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,16 +43,28 @@ def try_script(config: ClusterConfig, actions: Iterable[Action], limit: int, tit
     model, ran, steps, ok = Model(), [], list[dict[str, Any]](), True
     with performing(Scenario(title, config, []), history, planned_steps=limit) as performer:
         cluster = performer.stage.cluster
-        for action in actions:
-            if not ok or len(steps) == limit:
-                break
+        for action in _ending_workloads(actions, model, lambda: limit - len(steps)):
             if step := model.expectation(action, cluster.state):
                 ran.append(action)
                 steps.append(step)
                 # In the saved file, two lines come before the first step.
-                ok = performer.perform(Entry.parse(step, line=len(steps) + 2))
+                if not (ok := performer.perform(Entry.parse(step, line=len(steps) + 2))):
+                    break
                 model.learn(action, performer.result, performer.error, cluster.state)
     return Trial(config, ran, steps, ok)
+
+
+def _ending_workloads(actions: Iterable[Action], model: Model, room: Callable[[], int]) -> Iterator[Action]:
+    """The actions that there is `room` for. The last steps undo all faults, and hear what each workload found."""
+    for action in actions:
+        to_end = len(model.workloads) + ("start_workload" in action)
+        if room() > to_end + bool(to_end):
+            yield action
+        elif model.workloads or not room():
+            break
+    if model.workloads and room() > len(model.workloads):
+        yield {"undo": {}}
+    yield from [{"stop_workload": {"name": name}} for name in model.workloads]
 
 
 def shrink(trial: Trial, progress: Callable[[int], None], seconds: float = SHRINK_SECONDS) -> Trial:
@@ -65,7 +77,7 @@ def shrink(trial: Trial, progress: Callable[[int], None], seconds: float = SHRIN
         while end > 0 and time.monotonic() < give_up:
             start = max(end - size, 0)
             rest = trial.actions[:start] + trial.actions[end:]
-            shorter = try_script(trial.config, rest, len(rest), "", History())
+            shorter = try_script(trial.config, rest, 2 * len(rest) + 1, "", History())
             if not shorter.ok:
                 trial = shorter
                 progress(len(trial.actions))

@@ -59,6 +59,7 @@ class _Held:
 
 class Model:
     def __init__(self) -> None:
+        self.workloads: list[str] = []
         self._held: dict[str, _Held] = {}
         self._functions: dict[str, TaskName] = {}
         self._faults: set[str] = set()
@@ -75,7 +76,9 @@ class Model:
             return None
         if verb == "pause" and state.tasks[fields["task"]].state is State.DEAD:
             return None
-        if verb == "undo" and fields["name"] not in self._faults:
+        if verb == "undo" and "name" in fields and fields["name"] not in self._faults:
+            return None
+        if verb == "stop_workload" and fields["name"] not in self.workloads:
             return None
         if verb not in ("variable", "assign", "assign_add", "expect", "copy", "call"):
             return dict(action)
@@ -132,6 +135,10 @@ class Model:
             self._functions[fields["name"]] = fields["steps"][0]["op"]["task"]
         elif verb in ("add", "restart", "replace"):
             self._held_up.add(TaskName(str(result).partition(" ")[0]))
+        elif verb == "start_workload":
+            self.workloads.append(fields["name"])
+        elif verb == "stop_workload":
+            self.workloads.remove(fields["name"])
         elif "name" in fields:
             self._faults.add(fields["name"])
 

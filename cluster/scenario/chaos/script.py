@@ -16,10 +16,14 @@ CLIENT = "client:0"
 _VARIABLES_IN_PLAY = 6
 _FAULTS_AT_ONCE = 3
 _SPARE_TASKS = 2
+_SPARE_JOB = "passing_through"
+# Long enough for the workloads to count a fault as past, and to do some rounds.
+_SETTLING, _WORKING = "400ms", "150ms"
 
 
-def endless_script(config: ClusterConfig, seed: int) -> Iterator[Action]:
-    author, written = _Author(config, random.Random(seed)), 0
+def endless_script(config: ClusterConfig, seed: int, workloads: int = 0) -> Iterator[Action]:
+    """`workloads` is how many other client processes may be at work at once."""
+    author, written = _Author(config, random.Random(seed), workloads), 0
     while True:
         author.write_one()
         yield from author.actions[written:]
@@ -27,7 +31,7 @@ def endless_script(config: ClusterConfig, seed: int) -> Iterator[Action]:
 
 
 class _Author:
-    def __init__(self, config: ClusterConfig, chance: random.Random) -> None:
+    def __init__(self, config: ClusterConfig, chance: random.Random, workloads: int) -> None:
         self.actions: list[Action] = []
         self._chance = chance
         self._roster = Roster(config.addresses)
@@ -35,6 +39,8 @@ class _Author:
         self._dead: list[str] = []
         self._variables: dict[str, str] = {}
         self._faults: list[str] = []
+        self._workloads: list[str] = []
+        self._most_workloads = workloads
         self._functions: set[str] = set()
         self._fault_verbs = ["fail_graph_pass" if platform.machine() == "x86_64" else "fail_kernel"]
         self._fault_verbs += ["pause"] * 3 * (not config.in_process)
@@ -53,6 +59,9 @@ class _Author:
             (self._revive, 8 * len(self._dead)),
             (self._inject, 8 * (len(self._faults) < _FAULTS_AT_ONCE)),
             (self._undo, 8 * len(self._faults)),
+            (self._start_workload, 3 * (self._most_workloads - len(self._workloads))),
+            (self._stop_workload, int(len(self._workloads) > self._most_workloads // 2)),
+            (self._churn, len(self._workloads)),
         ]
         (move,) = self._chance.choices([move for move, _ in moves], [weight for _, weight in moves])
         move() if self._variables else self._create()
@@ -114,10 +123,7 @@ class _Author:
             self._dead = [other for other in self._dead if other != task] + [task] * (verb == "kill")
             self._roster.current = [other for other in self._roster.current if (verb, other) != ("remove", task)]
             self._add(verb, task=task)
-            # What was lost is checked once, and then makes room for variables that are still there.
-            for name in [name for name, home in self._variables.items() if home == task]:
-                self._add("expect", name=name)
-                del self._variables[name]
+            self._forget_variables_on(task)
 
     def _revive(self) -> None:
         self._add(self._chance.choice(["restart", "replace"]), task=self._dead.pop(0))
@@ -142,3 +148,36 @@ class _Author:
 
     def _undo(self) -> None:
         self._add("undo", name=self._faults.pop(self._chance.randrange(len(self._faults))))
+
+    def _start_workload(self) -> None:
+        self._workloads.append(name := self._fresh("workload"))
+        self._add("start_workload", name=name, threads=self._chance.choice([4, 8, 16]), seed=self._number())
+
+    def _stop_workload(self) -> None:
+        self._calm_down()
+        name = self._workloads.pop(self._chance.randrange(len(self._workloads)))
+        self._add("stop_workload", name=name, kill=self._chance.random() < 0.6)
+
+    def _calm_down(self) -> None:
+        while self._faults:
+            self._undo()
+        while self._dead:
+            self._revive()
+
+    def _churn(self) -> None:
+        """Change the cluster under the workloads while no fault is in force, so that nothing excuses an error."""
+        self._calm_down()
+        self._add("sleep", seconds=_SETTLING)
+        self._roster.add(_SPARE_JOB)
+        self._add("add", job=_SPARE_JOB)
+        self._add("sleep", seconds=_WORKING)
+        self._add("remove", task=str(self._roster.current.pop()))
+        self._add("restart", task=(task := self._task()))
+        self._forget_variables_on(task)
+        self._add("sleep", seconds=_WORKING)
+
+    def _forget_variables_on(self, task: str) -> None:
+        """What was lost is checked once, and then makes room for variables that are still there."""
+        for name in [name for name, home in self._variables.items() if home == task]:
+            self._add("expect", name=name)
+            del self._variables[name]

@@ -1,0 +1,122 @@
+cluster: {jobs: {worker: 2, ps: 1}, network: proxied}
+steps:
+  - {variable: {name: v1, value: 920049643, dtype: int64, task: 'ps:0'}, timeout: 30s}
+  - {fail_rpc: {name: fault2, task: 'ps:0', method: RecvTensor, times: 1}}
+  - {remove: {task: 'worker:1'}}
+  - {add: {job: worker}}
+  - {assign: {name: v1, value: 639345075}, timeout: 30s, raises: [OK, UNAVAILABLE, DEADLINE_EXCEEDED, INTERNAL]}
+  - {undo: {name: fault2}}
+  - {copy: {name: t7, source: v1, task: 'worker:2'}, timeout: 30s}
+  - {expect: {name: t7, one_of: [639345075]}, timeout: 30s}
+  - {variable: {name: v9, value: 67822819, dtype: int64, task: 'worker:2'}, timeout: 30s}
+  - {variable: {name: v10, value: 944425700, dtype: int64, task: 'worker:0'}, timeout: 30s}
+  - {assign: {name: v9, value: 350354821}, timeout: 30s}
+  - {expect: {name: v1, one_of: [639345075]}, timeout: 30s}
+  - {expect: {name: v10, one_of: [944425700]}, timeout: 30s}
+  - {assign: {name: v10, value: 91255992}, timeout: 30s}
+  - {expect: {name: v9, one_of: [350354821]}, timeout: 30s}
+  - {expect: {name: v10, one_of: [91255992]}, timeout: 30s}
+  - {pause: {name: fault17, task: 'worker:0'}}
+  - {expect: {name: v1, one_of: [639345075]}, timeout: 30s}
+  - {variable: {name: v19, value: 429926021, dtype: int64, task: 'worker:0'}, timeout: 50ms, raises: [OK, UNAVAILABLE, DEADLINE_EXCEEDED, INTERNAL]}
+  - {undo: {name: fault17}}
+  - {delay: {name: fault23, source: 'worker:2', target: 'client:0', seconds: 3ms}}
+  - {copy: {name: t24, source: v10, task: 'ps:0'}, timeout: 30s}
+  - {expect: {name: t24, one_of: [91255992]}, timeout: 30s}
+  - {assign_add: {name: v1, value: 440288823}, timeout: 30s}
+  - {function: {name: add_twice_via_worker_0, inputs: [target, amount], steps: [{op: {name: twice, type: AddV2, inputs: [amount, amount], task: 'worker:0'}}, {assign_add: {name: target, source: twice}}]}}
+  - {call: {function: add_twice_via_worker_0, inputs: [v1, {value: 11762860, dtype: int64}], task: 'worker:2'}, timeout: 30s}
+  - {variable: {name: v29, value: 190780435, dtype: int64, task: 'ps:0'}, timeout: 30s}
+  - {call: {function: add_twice_via_worker_0, inputs: [v9, {value: 785865427, dtype: int64}]}, timeout: 30s}
+  - {function: {name: add_twice_via_ps_0, inputs: [target, amount], steps: [{op: {name: twice, type: AddV2, inputs: [amount, amount], task: 'ps:0'}}, {assign_add: {name: target, source: twice}}]}}
+  - {call: {function: add_twice_via_ps_0, inputs: [v1, {value: 423970577, dtype: int64}]}, timeout: 30s}
+  - {expect: {name: v9, one_of: [1922085675]}, timeout: 30s}
+  - {variable: {name: v34, value: 326573363, dtype: int64, task: 'worker:2'}, timeout: 30s}
+  - {undo: {name: fault23}}
+  - {assign_add: {name: v29, value: 689165787}, timeout: 30s}
+  - {expect: {name: v1, one_of: [1951100772]}, timeout: 30s}
+  - {pause: {name: fault38, task: 'worker:0'}}
+  - {assign: {name: v29, value: 683530527}, timeout: 30s}
+  - {assign_add: {name: v10, value: 668027650}, timeout: 50ms, raises: [OK, UNAVAILABLE, DEADLINE_EXCEEDED, INTERNAL]}
+  - {expect: {name: v29, one_of: [683530527]}, timeout: 30s}
+  - {expect: {name: v29, one_of: [683530527]}, timeout: 30s}
+  - {assign_add: {name: v9, value: 673499062}, timeout: 30s}
+  - {assign: {name: v29, value: 267897043}, timeout: 30s}
+  - {call: {function: add_twice_via_worker_0, inputs: [v29, {value: 211086681, dtype: int64}]}, timeout: 50ms, raises: [OK, UNAVAILABLE, DEADLINE_EXCEEDED, INTERNAL]}
+  - {call: {function: add_twice_via_ps_0, inputs: [v29, {value: 84286384, dtype: int64}]}, timeout: 50ms, raises: [OK, UNAVAILABLE, DEADLINE_EXCEEDED, INTERNAL]}
+  - {expect: {name: v1, one_of: [1951100772]}, timeout: 50ms, raises: [OK, UNAVAILABLE, DEADLINE_EXCEEDED, INTERNAL]}
+  - {assign_add: {name: v9, value: 794384975}, timeout: 30s}
+  - {call: {function: add_twice_via_ps_0, inputs: [v29, {value: 527206707, dtype: int64}]}, timeout: 50ms, raises: [OK, UNAVAILABLE, DEADLINE_EXCEEDED, INTERNAL]}
+  - {assign: {name: v34, value: 73847802}, timeout: 30s}
+  - {assign_add: {name: v29, value: 701698437}, timeout: 50ms, raises: [OK, UNAVAILABLE, DEADLINE_EXCEEDED, INTERNAL]}
+  - {pause: {name: fault53, task: 'worker:0'}}
+  - {replace: {task: 'worker:0'}}
+  - {expect: {name: v10, one_of: [91255992]}, timeout: 30s, raises: [UNAVAILABLE, FAILED_PRECONDITION]}
+  - {expect: {name: v9, one_of: [3389969712]}, timeout: 30s}
+  - {variable: {name: v58, value: 302754265, dtype: int64, task: 'worker:0'}, timeout: 30s}
+  - {expect: {name: v58, one_of: [302754265]}, timeout: 30s}
+  - {undo: {name: fault38}}
+  - {expect: {name: v34, one_of: [73847802]}, timeout: 30s}
+  - {undo: {name: fault53}}
+  - {expect: {name: v1, one_of: [1951100772]}, timeout: 30s}
+  - {expect: {name: v29, one_of: [267897043, 690070405]}, timeout: 30s}
+  - {copy: {name: t65, source: v1, task: 'worker:0'}, timeout: 30s}
+  - {expect: {name: t65, one_of: [1951100772]}, timeout: 30s}
+  - {expect: {name: v1, one_of: [1951100772]}, timeout: 30s}
+  - {expect: {name: v29, one_of: [267897043, 690070405]}, timeout: 30s}
+  - {assign: {name: v1, value: 486502502}, timeout: 30s}
+  - {expect: {name: v1, one_of: [486502502]}, timeout: 30s}
+  - {restart: {task: 'worker:2'}}
+  - {expect: {name: v9, one_of: [3389969712]}, timeout: 30s, raises: [UNAVAILABLE, FAILED_PRECONDITION]}
+  - {expect: {name: v34, one_of: [73847802]}, timeout: 30s, raises: [UNAVAILABLE, FAILED_PRECONDITION]}
+  - {call: {function: add_twice_via_ps_0, inputs: [v29, {value: 967265231, dtype: int64}], task: 'worker:2'}, timeout: 30s}
+  - {variable: {name: v75, value: 848827275, dtype: int64, task: 'ps:0'}, timeout: 30s}
+  - {variable: {name: v76, value: 615047371, dtype: int64, task: 'ps:0'}, timeout: 30s}
+  - {variable: {name: v77, value: 410527500, dtype: int64, task: 'worker:2'}, timeout: 30s}
+  - {expect: {name: v1, one_of: [486502502]}, timeout: 30s}
+  - {expect: {name: v1, one_of: [486502502]}, timeout: 30s}
+  - {assign: {name: v58, value: 944669286}, timeout: 30s}
+  - {expect: {name: v58, one_of: [944669286]}, timeout: 30s}
+  - {expect: {name: v77, one_of: [410527500]}, timeout: 30s}
+  - {copy: {name: t83, source: v75, task: 'ps:0'}, timeout: 30s}
+  - {expect: {name: t83, one_of: [848827275]}, timeout: 30s}
+  - {expect: {name: v76, one_of: [615047371]}, timeout: 30s}
+  - {assign: {name: v58, value: 645625141}, timeout: 30s}
+  - {assign: {name: v29, value: 749831160}, timeout: 30s}
+  - {assign_add: {name: v58, value: 962521989}, timeout: 30s}
+  - {variable: {name: v89, value: 153781710, dtype: int64, task: 'ps:0'}, timeout: 30s}
+  - {copy: {name: t90, source: v58, task: 'worker:2'}, timeout: 30s}
+  - {expect: {name: t90, one_of: [1608147130]}, timeout: 30s}
+  - {assign_add: {name: v89, value: 998903560}, timeout: 30s}
+  - {expect: {name: v58, one_of: [1608147130]}, timeout: 30s}
+  - {assign_add: {name: v58, value: 680938216}, timeout: 30s}
+  - {expect: {name: v58, one_of: [2289085346]}, timeout: 30s}
+  - {restart: {task: 'ps:0'}}
+  - {expect: {name: v1, one_of: [486502502]}, timeout: 30s, raises: [UNAVAILABLE, FAILED_PRECONDITION]}
+  - {expect: {name: v29, one_of: [749831160, 1172004522]}, timeout: 30s, raises: [UNAVAILABLE, FAILED_PRECONDITION]}
+  - {expect: {name: v75, one_of: [848827275]}, timeout: 30s, raises: [UNAVAILABLE, FAILED_PRECONDITION]}
+  - {expect: {name: v76, one_of: [615047371]}, timeout: 30s, raises: [UNAVAILABLE, FAILED_PRECONDITION]}
+  - {expect: {name: v89, one_of: [1152685270]}, timeout: 30s, raises: [UNAVAILABLE, FAILED_PRECONDITION]}
+  - {expect: {name: v77, one_of: [410527500]}, timeout: 30s}
+  - {assign: {name: v77, value: 376609725}, timeout: 30s}
+  - {call: {function: add_twice_via_worker_0, inputs: [v77, {value: 882462908, dtype: int64}]}, timeout: 30s}
+  - {assign_add: {name: v77, value: 295453828}, timeout: 30s}
+  - {delay: {name: fault106, source: 'worker:2', target: 'ps:0', seconds: 3ms}}
+  - {expect: {name: v77, one_of: [2436989369]}, timeout: 30s}
+  - {function: {name: add_twice_via_worker_2, inputs: [target, amount], steps: [{op: {name: twice, type: AddV2, inputs: [amount, amount], task: 'worker:2'}}, {assign_add: {name: target, source: twice}}]}}
+  - {call: {function: add_twice_via_worker_2, inputs: [v58, {value: 889839230, dtype: int64}]}, timeout: 30s}
+  - {variable: {name: v110, value: 44547825, dtype: int64, task: 'worker:2'}, timeout: 30s}
+  - {call: {function: add_twice_via_ps_0, inputs: [v77, {value: 697165923, dtype: int64}]}, timeout: 30s}
+  - {restart: {task: 'worker:0'}}
+  - {expect: {name: v58, one_of: [4068763806]}, timeout: 30s, raises: [UNAVAILABLE, FAILED_PRECONDITION, DEADLINE_EXCEEDED, INTERNAL]}
+  - {expect: {name: v77, one_of: [3831321215]}, timeout: 30s}
+  - {variable: {name: v115, value: 254915980, dtype: int64, task: 'ps:0'}, timeout: 30s}
+  - {call: {function: add_twice_via_worker_0, inputs: [v77, {value: 479405077, dtype: int64}]}, timeout: 30s, raises: [OK, UNAVAILABLE, DEADLINE_EXCEEDED, INTERNAL]}
+  - {assign_add: {name: v77, value: 734968489}, timeout: 30s}
+  - {assign_add: {name: v110, value: 191862736}, timeout: 30s}
+  - {call: {function: add_twice_via_ps_0, inputs: [v77, {value: 192305881, dtype: int64}]}, timeout: 30s}
+  - {assign_add: {name: v115, value: 748732593}, timeout: 30s}
+  - {undo: {name: fault106}}
+  - {expect: {name: v115, one_of: [1003648573]}, timeout: 30s}
+  - {add: {job: worker}}
+  - {delay: {name: fault124, source: 'worker:0', target: 'worker:2', seconds: 3ms}}
