@@ -9,7 +9,7 @@ import contextlib
 import time
 from collections.abc import Collection
 
-from cluster.native.context import Context
+from cluster.client.connection import Connection
 from cluster.native.library import NativeError
 from cluster.topology.names import TaskName
 
@@ -19,15 +19,15 @@ _PROBES, _SECONDS_BETWEEN = 5, 0.005
 _SENDING_SECONDS = 2.0
 
 
-def await_arrival(context: Context, tasks: Collection[TaskName], sender_clock: int | None = None) -> None:
+def await_arrival(connection: Connection, tasks: Collection[TaskName], sender_clock: int | None = None) -> None:
     """`sender_clock` is the CPU clock of a thread that may not have sent its op yet. It has once it lies still."""
     give_up, probes, used = time.monotonic() + _SENDING_SECONDS, 0, _read(sender_clock)
     while probes < _PROBES:
         time.sleep(_SECONDS_BETWEEN)
         for task in tasks:
             # The client's own task cannot be probed, and needs no probe. Nor does one that is gone.
-            with contextlib.suppress(NativeError):
-                context.is_alive(task.path)
+            with contextlib.suppress(NativeError), connection.gate.passing():
+                connection.context.is_alive(task.path)
         before, used = used, _read(sender_clock)
         probes = probes + 1 if used == before or time.monotonic() > give_up else 0
 

@@ -92,14 +92,10 @@ class FunctionRegistry:
             raise
 
     def sweep(self, everything: bool = False) -> None:
-        self._gate.enter(thread := threading.get_ident())
-        try:
-            with self._lock:
-                if everything:
-                    self._current.clear()
-                self._sweep()
-        finally:
-            self._gate.leave(thread)
+        with self._gate.passing(), self._lock:
+            if everything:
+                self._current.clear()
+            self._sweep()
 
     def _sweep(self) -> None:
         # A removal that fails takes the messages behind it down too.

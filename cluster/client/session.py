@@ -323,7 +323,7 @@ class Session:
         finally:
             connection.gate.leave(call)
         if call.interruption:
-            await_arrival(connection.context, call.writes)
+            await_arrival(connection, call.writes)
             raise call.interruption
         state = self.view.state()
         if not call.is_done and diagnosis.is_unexplained(call, error, state, self.name):
@@ -332,6 +332,6 @@ class Session:
 
     def _send_cancellation(self, call: Call) -> None:
         if call.blocks:
-            await_arrival(self.connection.context, call.writes, call.sender_clock)
+            await_arrival(self.connection, call.writes, call.sender_clock)
         if call.cancellation:
             call.cancellation.cancel()

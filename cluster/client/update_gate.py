@@ -37,6 +37,14 @@ class UpdateGate:
                 self._changed.notify_all()
 
     @contextlib.contextmanager
+    def passing(self) -> Iterator[None]:
+        self.enter(token := object())
+        try:
+            yield
+        finally:
+            self.leave(token)
+
+    @contextlib.contextmanager
     def updating(self) -> Iterator[None]:
         """For one update at a time."""
         try:
