@@ -2,14 +2,29 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 HOST_PACKAGES := iproute2 munge openssh-client openssh-server openssl slurm-wlm
+QUICK_TESTS := $(addprefix tests/test_,$(addsuffix .py,blocked_ops client exposure network_faults plugin scenarios))
+PRINT_LOWEST := import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+  print(*project["dependencies"], *project["optional-dependencies"]["test"], sep="\n")
 
-.PHONY: demo test test-hosts host-packages lint bench
+.PHONY: demo test test-slow test-lowest test-hosts host-packages lint bench
 
 demo: $(VENV)/installed
 	$(BIN)/tfcluster run configs/tour.yaml
 
 test: $(VENV)/installed-dev
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+test-slow: $(VENV)/installed-dev
+	$(BIN)/pytest -q -n 2 -m slow
+
+test-lowest: $(VENV)/lowest/installed
+	$(VENV)/lowest/bin/pytest -q -n 2 --dist loadfile $(QUICK_TESTS)
+
+$(VENV)/lowest/installed: pyproject.toml | $(BIN)/python
+	$(PYTHON) -m venv $(@D)
+	$(PYTHON) -c '$(PRINT_LOWEST)' | sed 's/>=/==/' > $(@D)/constraints.txt
+	$(@D)/bin/pip install --quiet --constraint $(@D)/constraints.txt --editable '.[test]'
+	touch $@
 
 # As root. The tests run in network and mount namespaces of their own.
 test-hosts: $(VENV)/installed-dev $(VENV)/kubernetes host-packages

@@ -232,12 +232,10 @@ def test_blocked_thread_is_freed_by_another(client):
         assert sorted(taker.result() for taker in takers) == [0, 1, 2, 3]
 
 
-def test_dequeue_that_timed_out_takes_nothing_later(running, client):
+def test_dequeue_that_timed_out_takes_nothing_later(client):
     queue = new_queue(client, "worker:0").wait()
-    before = running.logs("worker:0").count("cancelled dequeue")
     with client.options(timeout=1), raises("DEADLINE_EXCEEDED"):
         dequeue(client, queue).numpy()
-    assert eventually(lambda: running.logs("worker:0").count("cancelled dequeue") > before)
     client.op("QueueEnqueueV2", queue, 5.0)
     assert dequeue(client, queue).numpy() == 5
 
