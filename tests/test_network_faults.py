@@ -96,6 +96,16 @@ def test_failing_update_rpcs_cost_no_variable(world, method):
     assert variable.numpy() == 1
 
 
+def test_an_update_that_had_begun_before_the_fault_waits_for_its_undo(world, monkeypatch):
+    cluster, client, variable = world
+    # As for a client in another process, which has not heard of the fault yet.
+    monkeypatch.setattr(type(cluster.state), "update_obstacle", lambda *_: None)
+    with cluster.fail_rpc("ps:0", "UpdateContext"), client.options(timeout=0.1):
+        newcomer = cluster.add("worker")
+    assert variable.read().to(newcomer).numpy() == 1
+    cluster.remove(newcomer)
+
+
 def test_delay_and_bandwidth(world):
     cluster, client, variable = world
     with cluster.delay("client:0", "ps:0", seconds=0.1):

@@ -37,6 +37,14 @@ class Conditions:
             return RefusalError(Code.UNAVAILABLE, f"{callee} is cut off from {caller}")
         return None
 
+    async def defer_update(self, callee: str) -> None:
+        """Our clients defer their updates under such a fault, but one in another process may just have begun."""
+        while any(
+            isinstance(fault, RpcFailure) and fault.task == callee and fault.matches("UpdateContext")
+            for fault in self.faults.values()
+        ):
+            await self._changed.wait()
+
     async def admit(self, caller: str | None, callee: str, method: str, request: bytes) -> None:
         """Hold or refuse one request on its way to `callee`."""
         if caller == BOOKKEEPER:

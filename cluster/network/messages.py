@@ -38,6 +38,11 @@ def context_id(path: str, request: bytes) -> int | None:
     return int.from_bytes(request[1:9], "little") if "EagerService" in path and request[:1] == b"\x09" else None
 
 
+def updated_context_id(method: str, request: bytes) -> int | None:
+    """An update ends with its context's id and its view's, each a tag and eight bytes."""
+    return int.from_bytes(request[-17:-9], "little") if method == "UpdateContext" else None
+
+
 def receiver(method: str, request: bytes) -> TaskName | None:
     match = _RENDEZVOUS_KEY.search(request) if method == "RecvTensor" else None
     return tasks_mentioned(match[1].decode())[0] if match else None

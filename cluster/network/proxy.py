@@ -198,6 +198,8 @@ class Proxy:
         relay.is_spared = is_spared(relay.method, request)
         self._peers.setdefault(relay.address, {}).setdefault(relay.peer, set()).add(relay.caller)
         if self._conditions.faults and not relay.route.gateway:
+            if messages.updated_context_id(relay.method, request) in self._clients:
+                await self._conditions.defer_update(relay.route.task)
             await self._conditions.admit(relay.caller, relay.route.task, relay.method, request)
 
     async def _carry_back(self, relay: _Relay, response: bytes) -> None:
