@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from cluster.control.launch import launch
     from cluster.control.task import Task
     from cluster.errors import CallError, ClusterError, Code, ConfigError, ProgramError, RemoteError, StartError
-    from cluster.hosts.forker import keep_warm
+    from cluster.hosts.fork.forker import keep_warm
 
 __version__ = "0.1.0"
 _NAMES_BY_MODULE = {
@@ -27,7 +27,7 @@ _NAMES_BY_MODULE = {
     "control.launch": ["launch"],
     "control.task": ["Task"],
     "errors": ["CallError", "ClusterError", "Code", "ConfigError", "ProgramError", "RemoteError", "StartError"],
-    "hosts.forker": ["keep_warm"],
+    "hosts.fork.forker": ["keep_warm"],
 }
 __all__ = [
     "CallError",

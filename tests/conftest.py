@@ -52,7 +52,7 @@ def no_leaked_process(own_folders, tf_cluster_factory, pytestconfig):
                 process
                 for process in marked_processes() - before
                 if process.pid not in in_use
-                and not (process.ppid() == os.getpid() and "fork_server" in " ".join(process.cmdline()))
+                and not (process.ppid() == os.getpid() and "fork.server" in " ".join(process.cmdline()))
             ]
         return leaked()
 

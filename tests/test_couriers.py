@@ -18,10 +18,10 @@ from hypothesis.extra import numpy as arrays
 from support import MM, M, dequeue, eventually, new_queue, python, raises
 
 from cluster import RemoteError, protos
-from cluster.client import courier as couriers
-from cluster.client import pieces, requests, transfer
+from cluster.client.transport import chunked, requests, transfer
+from cluster.client.transport import courier as couriers
 from cluster.native import addresses
-from cluster.native.addresses import Address
+from cluster.native.addresses import TensorId
 from cluster.native.dtypes import DType
 from cluster.native.library import NativeError
 from cluster.native.ops import bind
@@ -195,7 +195,7 @@ def test_dropped_tensors_are_freed_whatever_comes_next(running, client):
 
 def test_a_send_that_fails_leaves_no_receiver_waiting(client):
     tensor, courier = client.tensor(1.0, "worker:0"), courier_to(client, "worker:0")
-    lost = tensor.value._replace(handle=couriers._CourierHandle(courier, Address(-(2**31), 0), DType.float32))
+    lost = tensor.value._replace(handle=couriers._CourierHandle(courier, TensorId(-(2**31), 0), DType.float32))
     # More often than the receiver has threads for requests.
     for _ in range(max(40, 2 * os.cpu_count())):
         with raises("INVALID_ARGUMENT"):
@@ -224,7 +224,7 @@ def test_couriers_end_with_their_tasks(start):
 
 @given(st.lists(st.integers(-(2**31), -2), max_size=5), st.booleans())
 def test_the_proxy_sees_the_op_behind_frees(op_ids, has_op):
-    items = [requests.drop(Address(op_id, 300)) for op_id in op_ids]
+    items = [requests.drop(TensorId(op_id, 300)) for op_id in op_ids]
     items += [requests.show(requests.enclosed(np.zeros(99), DType.float64), DType.float64, "")] * has_op
     request = requests.serialize(2**64 - 1, items)
     assert messages.drops_handle("Enqueue", request) == messages.is_housekeeping("Enqueue", request)
@@ -335,7 +335,7 @@ def test_a_shared_request_that_fails_leaves_nothing_on_the_task(client, sent):
     del zero, last
     gc.collect()
     assert len(made) > 8
-    assert eventually(lambda: not any(is_held(courier, Address(op_id, 0), DType.int32) for op_id in made))
+    assert eventually(lambda: not any(is_held(courier, TensorId(op_id, 0), DType.int32) for op_id in made))
 
 
 def test_removing_a_proxied_task_logs_nothing():
@@ -392,7 +392,7 @@ def test_tensors_that_live_until_python_ends_go_in_silence():
 @pytest.mark.parametrize("shape", [(2**18,), (3, 1088, 67), (200_003,)], ids=["even", "ragged", "prime"])
 def test_copies_and_downloads_in_pieces_are_exact(client, sent, monkeypatch, dtype, shape):
     for name in ("_DOWNLOAD_FROM_BYTES", "_COPY_FROM_BYTES", "_PIECE_BYTES"):
-        monkeypatch.setattr(pieces, name, 2**16 * dtype.numpy.itemsize * (1 if name == "_PIECE_BYTES" else 2))
+        monkeypatch.setattr(chunked, name, 2**16 * dtype.numpy.itemsize * (1 if name == "_PIECE_BYTES" else 2))
     monkeypatch.setattr(transfer, "_INLINE_BYTES", 0)
     size = math.prod(shape) * dtype.numpy.itemsize
     bits = np.random.default_rng(1).integers(2 if dtype is DType.bool else 256, size=size, dtype="u1")

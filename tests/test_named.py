@@ -7,7 +7,7 @@ import pytest
 from support import CLI, CONFIGS, background, cli, eventually, is_gone, python, raises, up, write
 
 from cluster import Cluster, ClusterError
-from cluster.control import registry
+from cluster.control.named import registry
 
 
 @pytest.fixture

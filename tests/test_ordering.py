@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support import keeps_no_memory, raises
 
-from cluster.client.scheduler import Scheduler
+from cluster.client.calls.scheduler import Scheduler
 
 # So that a large product outlasts a short timeout on any machine.
 ONE_THREAD_EACH = {"worker": {"tasks": 2, "threads": 1}, "ps": {"tasks": 1, "threads": 1}}

@@ -9,9 +9,9 @@ import threading
 from typing import Any
 
 from cluster import protos
-from cluster.client.connection import Connection, Settings
-from cluster.client.scheduler import in_background
-from cluster.client.view import ClusterView
+from cluster.client.calls.scheduler import in_background
+from cluster.client.transport.connection import Connection, Settings
+from cluster.client.transport.view import ClusterView
 from cluster.errors import ClusterError, Code, ConfigError, RemoteError
 from cluster.native.context import Context
 from cluster.native.settings import allow_streaming, configure_this_process

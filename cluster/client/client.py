@@ -11,18 +11,18 @@ from types import EllipsisType
 from typing import Any, Protocol, Self
 
 from cluster.client.arguments import Literal, bind_call, flatten, place
-from cluster.client.connection import Settings
-from cluster.client.creation import create_variable
-from cluster.client.eager import Eager
+from cluster.client.calls.scheduler import Call, in_background
+from cluster.client.engines.eager import Eager
+from cluster.client.engines.trace import Trace
+from cluster.client.engines.variable_creation import create_variable
 from cluster.client.function import Function, LoadedFunction, TracedFunction, as_result
-from cluster.client.function_loading import load_graph
+from cluster.client.functions.loading import load_graph
 from cluster.client.parallel import ParallelDevice
-from cluster.client.scheduler import Call, in_background
-from cluster.client.session import Options, Session
+from cluster.client.session.session import Options, Session
 from cluster.client.tensor import Tensor
-from cluster.client.tracing import Trace
+from cluster.client.transport.connection import Settings
+from cluster.client.transport.view import ClusterView
 from cluster.client.variable import Variable
-from cluster.client.view import ClusterView
 from cluster.errors import CallError, Code, ConfigError, RemoteError
 from cluster.forks import Runtime
 from cluster.native.dtypes import DType, to_array

@@ -11,9 +11,9 @@ import numpy as np
 
 from cluster import protos
 from cluster.client.arguments import Literal, Operand
-from cluster.client.function_graph import FunctionGraph
+from cluster.client.engines.trace import Trace
+from cluster.client.functions.graph import FunctionGraph
 from cluster.client.tensor import Tensor
-from cluster.client.tracing import Trace
 from cluster.client.variable import Variable
 from cluster.errors import CallError, Code
 from cluster.native.dtypes import DType, to_array

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cluster.client.arguments import bind_call, infer_outputs
-from cluster.client.tracing import Symbol, Trace
+from cluster.client.engines.trace import Symbol, Trace
 from cluster.native.dtypes import DType
 from cluster.native.ops import attr_to_python, op_def
 from cluster.native.shapes import Shape, Spec

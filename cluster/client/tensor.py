@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cluster.client.scheduler import Call
-from cluster.client.value import Value
+from cluster.client.calls.scheduler import Call
+from cluster.client.transport.value import Value
 from cluster.native.dtypes import Array, DType
 from cluster.native.shapes import Shape, Spec
 from cluster.topology.names import Device, TaskName
 
 if TYPE_CHECKING:
     from cluster.client.client import Client
-    from cluster.client.eager import Eager
+    from cluster.client.engines.eager import Eager
 
 
 class Fetchable:

@@ -53,7 +53,7 @@ def _graph_pass(cluster: Cluster) -> str:
 
 
 def _names(_: Cluster) -> str:
-    from cluster.control import registry
+    from cluster.control.named import registry
 
     return f"{len(registry.running())} running, recorded in {registry.folder()}"
 

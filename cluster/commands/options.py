@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
-from cluster.control import registry
+from cluster.control.named import registry
 from cluster.errors import ConfigError
 from cluster.topology.config import ClusterConfig
 

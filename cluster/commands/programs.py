@@ -16,7 +16,7 @@ import click
 from cluster.commands import options
 from cluster.commands.feed import Feed
 from cluster.control.cluster import Cluster
-from cluster.control.named import ANY_NAME
+from cluster.control.named.publication import ANY_NAME
 from cluster.errors import ConfigError
 from cluster.events import TaskEvent
 from cluster.report import terminal

@@ -10,9 +10,9 @@ from typing import Any
 import click
 
 from cluster.commands import options
-from cluster.control import registry
 from cluster.control.cluster import Cluster
 from cluster.control.logs import LogReader
+from cluster.control.named import registry
 from cluster.errors import ClusterError
 from cluster.report.summary import printable
 from cluster.report.terminal import table

@@ -28,7 +28,7 @@ _report_option = click.option("--report", type=click.Path(), metavar="F.html", h
 @contextlib.contextmanager
 def _loading_tensorflow(forks: bool) -> Iterator[None]:
     """Load TensorFlow here and in the fork server at once, while this thread goes on importing."""
-    from cluster.hosts.forker import keep_warm
+    from cluster.hosts.fork.forker import keep_warm
 
     with keep_warm(load=forks), loading_client():
         yield

@@ -16,7 +16,7 @@ from cluster.commands import options
 from cluster.commands.feed import Feed
 from cluster.commands.running import describe_cluster, task_table
 from cluster.control.cluster import Cluster
-from cluster.control.named import ANY_NAME
+from cluster.control.named.publication import ANY_NAME
 from cluster.report import terminal
 from cluster.report.summary import printable
 

@@ -31,12 +31,12 @@ from cluster.topology.state import ClusterState, KillOutcome, State, TaskStatus
 if TYPE_CHECKING:
     from cluster.client.attachment import Attachment
     from cluster.client.client import Client
-    from cluster.client.session import Session
-    from cluster.client.view import ClusterView
-    from cluster.control.named import Publication
-    from cluster.control.owner import Owner
-    from cluster.control.run import Run
-    from cluster.control.supervisor import Launch
+    from cluster.client.session.session import Session
+    from cluster.client.transport.view import ClusterView
+    from cluster.control.named.publication import Publication
+    from cluster.control.owner.owner import Owner
+    from cluster.control.owner.supervisor import Launch
+    from cluster.control.programs.run import Run
     from cluster.protos import Proto
 
 T = TypeVar("T")
@@ -110,7 +110,7 @@ class Cluster:
     @classmethod
     def attach(cls, name: str | None = None) -> Self:
         """A cluster that another process runs. `stop` only lets go of it; `down` ends it."""
-        from cluster.control.named import OwnerProxy
+        from cluster.control.named.publication import OwnerProxy
 
         proxy = OwnerProxy(name)
         owner = cast("Owner", proxy)
@@ -135,12 +135,12 @@ class Cluster:
         with self._lock:
             if self._started:
                 return self
-            from cluster.control.owner import Owner
+            from cluster.control.owner.owner import Owner
 
             self._pid = os.getpid()
             try:
                 if self.name is not None:
-                    from cluster.control.named import Publication
+                    from cluster.control.named.publication import Publication
 
                     self._publication = Publication(self.name)
                     self.name = self._publication.name
@@ -382,8 +382,8 @@ class Cluster:
         The options are `serve` (jobs that keep plain servers), `max_restarts`, `restart` ("group" or "task"),
         `timeout`, `env`, `kwargs`, `module`, `fork`, and `output` (called with each line; None for silence).
         """
-        from cluster.control.launch_plan import LaunchPlan
-        from cluster.control.run import Run
+        from cluster.control.programs.launch_plan import LaunchPlan
+        from cluster.control.programs.run import Run
 
         if self._is_attached:
             raise ConfigError("only the process that started a cluster can launch a program on it")

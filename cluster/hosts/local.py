@@ -13,7 +13,7 @@ from multiprocessing.connection import Pipe
 from typing import Any
 
 from cluster.errors import ClusterError, StartError
-from cluster.hosts.forker import Forker, hold_forkers, task_environment
+from cluster.hosts.fork.forker import Forker, hold_forkers, task_environment
 from cluster.hosts.host import START_SECONDS, Notice, Notify, Preload, Program, TaskSpec, describe_exit
 from cluster.hosts.picked_ports import picked_port_variables
 from cluster.hosts.proxy_process import ProxyProcess

@@ -22,7 +22,7 @@ _SYMBOLS = {
 _SHAPE_WORDS = 3
 
 
-class Address(NamedTuple):
+class TensorId(NamedTuple):
     op_id: int
     output: int
 
@@ -32,14 +32,14 @@ def are_available() -> bool:
     return abi.offers(_SYMBOLS.values())
 
 
-def address_of(context: int, handle: int) -> Address:
+def address_of(context: int, handle: int) -> TensorId:
     op_id, output = ctypes.c_int64(), ctypes.c_int32()
     device = abi.call(_SYMBOLS["device_of"], handle, context)
     abi.call_checked(_SYMBOLS["address_of"], handle, device, True, ctypes.byref(op_id), ctypes.byref(output))
-    return Address(op_id.value, output.value)
+    return TensorId(op_id.value, output.value)
 
 
-def borrow(context: int, address: Address, dtype: DType, sizes: tuple[int, ...], device_name: str) -> int:
+def borrow(context: int, address: TensorId, dtype: DType, sizes: tuple[int, ...], device_name: str) -> int:
     """A TFE_TensorHandle that does not free its tensor."""
     device, shape = abi.WORD(), (abi.WORD * _SHAPE_WORDS)()
     abi.call_checked(_SYMBOLS["find_device"], context, device_name.encode(), ctypes.byref(device))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from cluster.forks import Runtime
-from cluster.native.addresses import Address, address_of
+from cluster.native.addresses import TensorId, address_of
 from cluster.native.dtypes import Array, DType
 from cluster.native.library import NativeError, api
 
@@ -26,7 +26,7 @@ _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 class Handle:
     """Owns one TFE_TensorHandle. A remote tensor is freed when its handle is."""
 
-    _address: Address | None = None
+    _address: TensorId | None = None
     # A finalizer may run after Python has emptied this module.
     _runtime = Runtime
 
@@ -50,7 +50,7 @@ class Handle:
     def _make(self) -> int:
         raise NotImplementedError
 
-    def address(self, context: int) -> Address:
+    def address(self, context: int) -> TensorId:
         """Of a tensor on a task."""
         self._address = self._address or address_of(context, self.pointer)
         return self._address

@@ -10,7 +10,7 @@ from cluster.topology.faults import NetworkFault
 from cluster.topology.names import TaskName
 
 
-class Route(NamedTuple):
+class Destination(NamedTuple):
     """`gateway` is the proxy of the task's host, or None where the task is on this one.
 
     A `patient` task is a program, whose server starts when the program sees fit, so calls wait for it.
@@ -26,10 +26,10 @@ class Route(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class ProxyPlan:
     """Routes are keyed by the address that the cluster advertises, on which the proxy listens."""
 
-    routes: Mapping[str, Route] = field(default_factory=dict)
+    routes: Mapping[str, Destination] = field(default_factory=dict)
     faults: Mapping[int, NetworkFault] = field(default_factory=dict)
 
 

@@ -23,7 +23,7 @@ from cluster.network import messages
 from cluster.network.channels import ANY_SIZE, CHANNEL_OPTIONS
 from cluster.network.conditions import Conditions, RefusalError, is_spared
 from cluster.network.guard.handover import offer_accepts
-from cluster.network.plan import TLS_NAME, Identity, Plan, Route
+from cluster.network.plan import TLS_NAME, Destination, Identity, ProxyPlan
 from cluster.network.sockets import sever
 from cluster.topology.faults import LinkFault
 
@@ -37,7 +37,7 @@ _SERVER_OPTIONS = (*ANY_SIZE, *((f"grpc.server.max_pending_requests{kind}", 2**3
 class _Relay:
     """One call in flight."""
 
-    def __init__(self, address: str, route: Route, path: str, caller: str | None, peer: str) -> None:
+    def __init__(self, address: str, route: Destination, path: str, caller: str | None, peer: str) -> None:
         self.address = address
         self.route = route
         self.path = path
@@ -71,7 +71,7 @@ class _Handlers(grpc.GenericRpcHandler):  # type: ignore[misc]
 
 class Proxy:
     def __init__(self) -> None:
-        self._plan = Plan()
+        self._plan = ProxyPlan()
         self._conditions = Conditions()
         self._servers: dict[str, tuple[Any, int]] = {}
         self._channels: dict[object, Any] = {}
@@ -109,7 +109,7 @@ class Proxy:
         await self._gateway.start()
         return port
 
-    async def follow(self, plan: Plan) -> None:
+    async def follow(self, plan: ProxyPlan) -> None:
         self._plan = plan
         self._clients = {route.context_id: route.task for route in plan.routes.values() if route.context_id}
         self._conditions.replace(plan.faults)
@@ -119,7 +119,7 @@ class Proxy:
                 relay.abort(RefusalError(Code.UNAVAILABLE, f"{relay.route.task} is down"))
             elif not relay.is_spared and (refusal := self._conditions.cut(relay.caller, route.task)):
                 relay.abort(refusal)
-        in_use = {_destination(route) for route in plan.routes.values() if route.alive}
+        in_use = {_channel_key(route) for route in plan.routes.values() if route.alive}
         for destination in self._channels.keys() - in_use:
             await self._channels.pop(destination).close()
 
@@ -206,8 +206,8 @@ class Proxy:
         if self._conditions.faults and not (relay.route.gateway or relay.is_spared):
             await self._conditions.carry(relay.route.task, relay.caller, len(response))
 
-    def _channel(self, route: Route) -> Any:
-        if (destination := _destination(route)) not in self._channels:
+    def _channel(self, route: Destination) -> Any:
+        if (destination := _channel_key(route)) not in self._channels:
             if route.gateway:
                 options = (*CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", TLS_NAME))
                 channel = grpc.aio.secure_channel(route.gateway, self._credentials, options)
@@ -217,7 +217,7 @@ class Proxy:
         return self._channels[destination]
 
 
-def _destination(route: Route) -> object:
+def _channel_key(route: Destination) -> object:
     return route.gateway or (route.port, route.life)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import Any, ClassVar
 
-from cluster.control.launch_plan import LaunchPlan, Restart
+from cluster.control.programs.launch_plan import LaunchPlan, Restart
 from cluster.errors import Code, ConfigError, RemoteError
 from cluster.scenario.stage import Stage
 from cluster.scenario.step import DEFAULT_SECONDS, Place, Step

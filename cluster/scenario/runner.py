@@ -6,7 +6,7 @@ import contextlib
 import time
 from collections.abc import Iterator
 
-from cluster.client.scheduler import Call, in_background
+from cluster.client.calls.scheduler import Call, in_background
 from cluster.control.cluster import Cluster
 from cluster.errors import ClusterError, Code, ProgramError, RemoteError, StartError
 from cluster.events import Failure, History, ScenarioFinished, ScenarioStarted, StepFinished, StepStarted

@@ -15,7 +15,7 @@ from cluster.native.dtypes import DType
 from cluster.scenario.client_steps import BodyStep
 from cluster.scenario.scenario import STEP_KINDS, Modifiers
 from cluster.scenario.step import Step
-from cluster.topology.config import ClusterConfig, Gpus, Host, Job, Tasks
+from cluster.topology.config import ClusterConfig, Gpus, HostConfig, Job, Tasks
 from cluster.topology.fields import fields_of
 
 Schema = dict[str, Any]
@@ -88,6 +88,6 @@ def _of(wanted: Any) -> Schema:
         return dict(wanted.json_schema)
     if issubclass(wanted, enum.Enum):
         return {"enum": [member.name if wanted is DType else member.value for member in wanted]}
-    if wanted in (Job, Host):
+    if wanted in (Job, HostConfig):
         return {"anyOf": [_struct(wanted), _of(Tasks) if wanted is Job else {"type": "string"}]}
     return _struct(wanted) if issubclass(wanted, msgspec.Struct) else {"type": _SCALARS[wanted]}

@@ -138,7 +138,7 @@ class CheckingStage(Stage):
         self._unclaimed: TaskName | None = roster.admit(None)
 
     def _new_client(self, name: object = None, **_: Any) -> Client:
-        from cluster.client.rehearsal import Rehearsal
+        from cluster.client.engines.rehearsal import Rehearsal
 
         first, self._unclaimed = self._unclaimed, None
         wanted = None if name is None else TaskName.parse(name)

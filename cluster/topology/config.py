@@ -132,7 +132,7 @@ class Job(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return plain if len(plain) > 1 else tasks
 
 
-class Host(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class HostConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Another machine. `name` is what you would give to ssh, and `address` is where other hosts reach it."""
 
     name: str
@@ -140,8 +140,8 @@ class Host(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     address: str | None = None
 
     @classmethod
-    def parse(cls, value: object) -> Host:
-        host: Host = fill(value if isinstance(value, Mapping) else {"name": value}, cls)
+    def parse(cls, value: object) -> HostConfig:
+        host: HostConfig = fill(value if isinstance(value, Mapping) else {"name": value}, cls)
         for text in filter(None, (host.name or "-", host.address)):
             if not re.fullmatch(r"\w[\w.@:%-]*", text, re.ASCII):
                 raise ConfigError(f"{describe(text)} is not a host name")
@@ -152,7 +152,7 @@ class ClusterConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     jobs: dict[str, Job]
     in_process: bool = False
     network: Network = Network.DIRECT
-    hosts: list[Host] = []
+    hosts: list[HostConfig] = []
     slurm: bool = False
 
     @classmethod

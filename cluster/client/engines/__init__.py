@@ -1,0 +1,1 @@
+"""What becomes of an op: it runs, is traced, or is only checked."""

@@ -1,0 +1,1 @@
+"""FunctionDefs: reading, guarding and registering them."""

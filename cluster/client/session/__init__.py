@@ -1,0 +1,1 @@
+"""One client on one cluster: checks and errors."""

@@ -1,0 +1,1 @@
+"""How requests and tensors get to a task."""

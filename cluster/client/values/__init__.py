@@ -1,0 +1,1 @@
+"""What engines compute with."""

@@ -1,0 +1,138 @@
+"""How tasks reach each other: directly, or through the proxy on each host."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from cluster.control.owner.sites import Site, Sites
+from cluster.errors import ClusterError, StartError
+from cluster.network.plan import Destination, ProxyPlan
+from cluster.network.sockets import sever_calls_to
+from cluster.topology.config import LOOPBACK, Address, ClusterConfig, Network
+from cluster.topology.faults import LinkFault, NetworkFault
+
+_LISTEN_ATTEMPTS = 20
+_REFUSE_SECONDS = 0.2
+
+
+class Fabric:
+    def __init__(self, config: ClusterConfig, sites: Sites) -> None:
+        self._sites = sites
+        self.is_exposed = config.network is Network.TRUSTED
+        self.is_proxied = config.network is Network.PROXIED or (
+            bool(config.hosts or config.slurm) and not self.is_exposed
+        )
+        self._routes: dict[str, tuple[Site, Destination]] = {}
+        self._faults: Mapping[int, NetworkFault] = {}
+        self._gateways: dict[Site, str] = {}
+        self._lock = threading.RLock()
+        self._unreachable: frozenset[str] = frozenset()
+        self._closed = threading.Event()
+        self._front_hosts: dict[Site, str] = {}
+
+    def open(self) -> None:
+        if self.is_proxied and len(self._sites.with_proxies) > 1:
+            from cluster.network.identity import new_identity
+
+            identity = new_identity()
+            for site in self._sites.with_proxies:
+                self._gateways[site] = f"{site.address}:{site.host.proxy('open_gateway', identity)}"
+
+    def reserve(self, site: Site, wanted: Address) -> tuple[int, str]:
+        """The port for a server to listen on, and the address that the cluster advertises for it."""
+        in_front = self.is_proxied and not self._sites.remote
+        port = site.host.reserve(0 if in_front else wanted.port, self.is_exposed)
+        if not self.is_proxied:
+            return port, f"{site.address if self._sites.remote else wanted.host}:{port}"
+        if in_front and wanted.port:
+            if not self._listen(LOOPBACK, wanted.port):
+                raise StartError(f"port {wanted.port} cannot be kept: it is in use")
+            return port, f"{LOOPBACK}:{wanted.port}"
+        # On the server's own port, the address also works where a program passes its own entry on to its peers.
+        return port, self.advertise(site, port, same_port=not in_front and not wanted.port)
+
+    def advertise(self, site: Site, port: int, same_port: bool = False) -> str:
+        if not self.is_proxied:
+            return f"{site.address}:{port}"
+        # Every task is given one ClusterDef, so an address must be free on all hosts. A loopback host that stands
+        # for one site of one cluster makes that all but certain.
+        unique = "127." + ".".join(str(1 + secrets.randbelow(254)) for _ in range(3))
+        host = self._front_hosts.setdefault(site, unique) if self._sites.remote else LOOPBACK
+        for attempt in range(_LISTEN_ATTEMPTS):
+            if front := self._listen(host, port if same_port and not attempt else 0):
+                return f"{host}:{front}"
+        raise StartError("the proxies found no port that is free on all hosts")
+
+    def _listen(self, host: str, port: int) -> int:
+        home, *others = self._sites.with_proxies
+        front: int = home.host.proxy("listen", host, port)
+        if front and not all(self._ask(others, "listen", host, front)):
+            self.withdraw(f"{host}:{front}")
+            return 0
+        return front
+
+    def withdraw(self, address: str) -> None:
+        if self.is_proxied:
+            with self._lock:
+                self._routes.pop(address, None)
+                list(self._ask(self._sites.with_proxies, "unlisten", address))
+                self._publish()
+
+    def route(self, routes: Mapping[str, tuple[Site, Destination]]) -> None:
+        if self.is_proxied:
+            with self._lock:
+                self._routes.update(routes)
+                self._publish()
+
+    def mark_down(self, site: Site, address: str, life: int) -> None:
+        """Have calls to a life that is over fail at once. Returns at once itself."""
+        if self.is_proxied:
+            # Not on this thread, which may be the one that reads a host's answers.
+            threading.Thread(target=self._close_route, args=(address, life), daemon=True).start()
+        elif site.is_lost:
+            with self._lock:
+                if not self._unreachable:
+                    threading.Thread(target=self._refuse_for_lost_hosts, daemon=True).start()
+                self._unreachable |= {address}
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _close_route(self, address: str, life: int) -> None:
+        with self._lock, contextlib.suppress(ClusterError):
+            if (entry := self._routes.get(address)) and entry[1].life == life:
+                self.route({address: (entry[0], entry[1]._replace(alive=False))})
+
+    def _refuse_for_lost_hosts(self) -> None:
+        """A lost host sends no reset, and TensorFlow would wait for it even to take it out of the cluster."""
+        while not self._closed.wait(_REFUSE_SECONDS):
+            sever_calls_to(self._unreachable)
+
+    def impose(self, faults: Mapping[int, NetworkFault]) -> None:
+        with self._lock:
+            self._faults = faults
+            self._publish()
+
+    def reset(self, link: LinkFault) -> None:
+        list(self._ask(self._sites.with_proxies, "reset", link))
+
+    def _publish(self) -> None:
+        for here in self._sites.with_proxies:
+            routes = {
+                address: route._replace(gateway=self._gateway(site.neighbour or site, here))
+                for address, (site, route) in self._routes.items()
+            }
+            list(self._ask([here], "follow", ProxyPlan(routes, self._faults)))
+
+    def _gateway(self, site: Site, seen_from: Site) -> str | None:
+        return None if site is seen_from else self._gateways[site]
+
+    def _ask(self, sites: list[Site], command: str, *arguments: object) -> Iterator[Any]:
+        for site in sites:
+            # A host that is lost shows as its tasks being down. It must not stop the others from being told.
+            with contextlib.suppress(*[ClusterError] if site is not self._sites.home else []):
+                yield site.host.proxy(command, *arguments)

@@ -1,0 +1,1 @@
+"""Launches a program on a cluster, and watches it."""

@@ -1,0 +1,144 @@
+"""The owner's side of the fork servers."""
+
+from __future__ import annotations
+
+import contextlib
+import marshal
+import os
+import socket
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+
+from cluster.hosts.host import Notice, Notify, Preload, describe_exit
+from cluster.installation import tensorflow_directory
+from cluster.spawn import Helper, allocator_settings, helper_command
+
+# Variables that may be read while Python or TensorFlow loads, so a fork server is of no use if they differ.
+_READ_AT_LOAD = (
+    *("TF_", "XLA_", "GRPC_", "KERAS_", "CUDA_", "ONEDNN_", "DNNL_", "OMP_", "MKL_", "OPENBLAS_"),
+    *("PYTHON", "LD_", "GLIBC_", "MALLOC_", "LC_", "LANG"),
+)
+
+
+def task_environment(preload: Preload, job_env: Mapping[str, str]) -> dict[str, str]:
+    env = {**os.environ, "CUDA_VISIBLE_DEVICES": "", **job_env}
+    if preload == "library":
+        env.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
+        env |= allocator_settings(env)
+    return env
+
+
+class Forker:
+    def __init__(self, preload: Preload, env: Mapping[str, str]) -> None:
+        tensorflow_directory()
+        self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._channel.settimeout(None)
+        self._channel.send(preload.encode())
+        self._helper = Helper(helper_command("cluster.hosts.fork.server"), theirs, env)
+        self._listeners: dict[int, Notify] = {}
+        self._lock = threading.Lock()
+        self._has_forked = False
+        self.ending: str | None = None
+        self._reader = threading.Thread(target=self._read, name="tfcluster-forker", daemon=True)
+        self._reader.start()
+
+    def fork(self, life: int, descriptors: Sequence[int], notify: Notify) -> None:
+        with self._lock:
+            if not (ending := self.ending):
+                self._listeners[life] = notify
+        if ending:
+            notify(Notice(life, "lost", ending))
+        self._send(("fork", life, 0), descriptors)
+
+    def signal(self, life: int, number: int) -> None:
+        self._send(("signal", life, int(number)))
+
+    def mind_folder(self, folder: str, in_use: bool) -> None:
+        """A folder in use is removed by the fork server if the owner dies."""
+        self._send(("scratch", folder, int(in_use)))
+
+    def close(self) -> None:
+        """Returns once the fork server and all below it are gone."""
+        with contextlib.suppress(OSError):
+            self._channel.shutdown(socket.SHUT_WR)
+        if not self._has_forked:
+            # It may have seconds of loading ahead of it. A child forked just now dies with it.
+            self._helper.process.kill()
+        self._reader.join()
+        self._channel.close()
+
+    def _send(self, message: tuple[str, int | str, int], descriptors: Sequence[int] = ()) -> None:
+        # If the fork server is gone, the reader tells every task's listener.
+        with contextlib.suppress(OSError):
+            socket.send_fds(self._channel, [marshal.dumps(message)], descriptors)
+
+    def _read(self) -> None:
+        with contextlib.suppress(OSError):
+            while message := self._channel.recv(8192):
+                self._has_forked = True
+                notice = Notice(*marshal.loads(message))
+                over = notice.kind in ("exited", "lost")
+                (self._listeners.pop(notice.life) if over else self._listeners[notice.life])(notice)
+        last_words = self._helper.reap()
+        ending = f"lost its fork server, which {describe_exit(self._helper.process.returncode)}"
+        with self._lock:
+            self.ending = ending + (f": {last_words}" if last_words and self._helper.process.returncode > 0 else "")
+        while self._listeners:
+            life, notify = self._listeners.popitem()
+            notify(Notice(life, "lost", self.ending))
+
+
+class Forkers:
+    """One fork server for each preload and environment, for as long as anyone holds the set."""
+
+    def __init__(self) -> None:
+        self._forkers: dict[object, Forker] = {}
+        self._lock = threading.Lock()
+        self._holders = 1
+
+    def get(self, preload: Preload, job_env: Mapping[str, str]) -> Forker:
+        env = task_environment(preload, job_env)
+        relevant = {name: text for name, text in env.items() if name.startswith(_READ_AT_LOAD) or name in job_env}
+        key = (preload, frozenset(relevant.items()))
+        with self._lock:
+            if key in self._forkers and self._forkers[key].ending:
+                self._forkers.pop(key).close()
+            if key not in self._forkers:
+                self._forkers[key] = Forker(preload, env)
+            return self._forkers[key]
+
+    def hold(self) -> Forkers:
+        with self._lock:
+            self._holders += 1
+        return self
+
+    def release(self) -> None:
+        with self._lock:
+            self._holders -= 1
+            while self._forkers and not self._holders:
+                self._forkers.popitem()[1].close()
+
+
+_kept_warm: list[Forkers] = []
+os.register_at_fork(after_in_child=_kept_warm.clear)
+
+
+def hold_forkers() -> Forkers:
+    return _kept_warm[-1].hold() if _kept_warm else Forkers()
+
+
+@contextlib.contextmanager
+def keep_warm(*, load: bool = True) -> Iterator[None]:
+    """Share fork servers between the clusters started inside, so that only the first waits for TensorFlow to load.
+
+    With `load`, the loading begins at once, beside whatever this process does next.
+    """
+    forkers = hold_forkers()
+    _kept_warm.append(forkers)
+    try:
+        if load:
+            forkers.get("library", {})
+        yield
+    finally:
+        _kept_warm.remove(forkers)
+        forkers.release()

@@ -1,0 +1,1 @@
+"""Hosts that are reached through ssh or srun."""

@@ -1,0 +1,117 @@
+"""Serves this machine as a host to an owner elsewhere. It ends every task when the owner goes or falls silent."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import time
+from typing import Any
+
+from cluster.errors import ClusterError
+from cluster.hosts.host import Notice, TaskSpec
+from cluster.hosts.local import LocalHost
+from cluster.hosts.remote.lines import BEAT_SECONDS, Wire
+from cluster.installation import network_identity, versions
+
+# Longer than the owner's own limit, so that a host which the owner still counts on has not given up.
+SILENCE_SECONDS = 20.0
+_LOG_POLL_SECONDS = 0.02
+_LOG_CHUNK_BYTES = 2**18
+
+
+class _Agent:
+    def __init__(self, wire: Wire) -> None:
+        self._wire = wire
+        self._folder = tempfile.mkdtemp(prefix="tfcluster-logs-")
+        self._host = LocalHost(self._on_notice, self._folder)
+        # For each life, how much of each log the owner has.
+        self._sent: dict[int, dict[str, int]] = {}
+        self._logs_lock = threading.Lock()
+        self._heard_at = time.monotonic()
+        self._done = threading.Event()
+
+    def serve(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+            signal.signal(number, lambda *_: self._done.set())
+        # Writing can block on a dead link, so the thread that keeps the time does none.
+        for job in (self._listen, self._report):
+            threading.Thread(target=job, daemon=True).start()
+        while not self._done.wait(BEAT_SECONDS) and time.monotonic() - self._heard_at < SILENCE_SECONDS:
+            pass
+        self._done.set()
+        closing = threading.Thread(target=self._host.close, daemon=True)
+        closing.start()
+        closing.join(SILENCE_SECONDS / 4)
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _listen(self) -> None:
+        try:
+            for number, method, arguments in self._wire:
+                self._heard_at = time.monotonic()
+                if method == "close":
+                    return
+                if method != "beat":
+                    threading.Thread(target=self._answer, args=(number, method, arguments), daemon=True).start()
+        finally:
+            self._done.set()
+
+    def _answer(self, number: int, method: str, arguments: tuple[Any, ...]) -> None:
+        result, error = None, None
+        try:
+            result = (self._start if method == "start" else getattr(self._host, method))(*arguments)
+        except Exception as raised:
+            error = raised if isinstance(raised, ClusterError | OSError) else ClusterError(repr(raised))
+        with contextlib.suppress(OSError):
+            self._wire.send("answer", number, result, error)
+
+    def _start(self, spec: TaskSpec) -> None:
+        stdout, stderr = (os.path.join(self._folder, os.path.basename(path)) for path in (spec.stdout, spec.stderr))
+        with self._logs_lock:
+            self._sent[spec.life] = {stdout: 0, stderr: 0}
+        self._host.start(dataclasses.replace(spec, stdout=stdout, stderr=stderr))
+
+    def _on_notice(self, notice: Notice) -> None:
+        with contextlib.suppress(OSError):
+            if not self._done.is_set():
+                self._send_logs(notice.life, is_last=notice.kind in ("exited", "lost"))
+                self._wire.send("notice", notice)
+
+    def _report(self) -> None:
+        beat_at = 0.0
+        with contextlib.suppress(OSError):
+            while not self._done.wait(_LOG_POLL_SECONDS):
+                for life in list(self._sent):
+                    self._send_logs(life, is_last=False)
+                if time.monotonic() - beat_at > BEAT_SECONDS:
+                    beat_at = time.monotonic()
+                    self._wire.send("beat")
+
+    def _send_logs(self, life: int, is_last: bool) -> None:
+        with self._logs_lock:
+            offsets = self._sent.pop(life, {}) if is_last else self._sent.get(life, {})
+            for path in offsets:
+                with contextlib.suppress(FileNotFoundError), open(path, "rb") as log:
+                    end = os.fstat(log.fileno()).st_size
+                    log.seek(offsets[path])
+                    while offsets[path] < end and (chunk := log.read(_LOG_CHUNK_BYTES)):
+                        self._wire.send("log", life, os.path.basename(path), chunk)
+                        offsets[path] += len(chunk)
+
+
+def main() -> None:
+    wire = Wire(sys.stdin.buffer, sys.stdout.buffer)
+    # The third word of SSH_CONNECTION is the address at which the owner reached this machine.
+    address = [*os.environ.get("SSH_CONNECTION", "").split(), None, None, None][2]
+    wire.send("hello", versions(), network_identity(), address)
+    _Agent(wire).serve()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,182 @@
+"""A host that is reached by a command prefix, such as `ssh HOST` or `srun`."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import queue
+import subprocess
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, BinaryIO
+
+from cluster.errors import StartError
+from cluster.hosts.host import Notice, Notify, Preload, TaskSpec
+from cluster.hosts.remote.lines import BEAT_SECONDS, Wire
+from cluster.installation import versions
+from cluster.spawn import StderrFile
+from cluster.topology.faults import FunctionFailure
+
+CONNECT_SECONDS = 30.0
+SILENCE_SECONDS = 6.0
+_CLOSE_SECONDS = 5.0
+
+
+class RemoteHost:
+    """Connects in the background. Once it is lost, its tasks count as dead and every request raises StartError."""
+
+    def __init__(self, name: str, command: Sequence[str], notify: Notify) -> None:
+        self.name = name
+        self.loss: str | None = None
+        self._notify = notify
+        self._stderr = StderrFile()
+        self._hello: Future[Any] = Future()
+        self._answers: dict[int, Future[Any]] = {0: self._hello}
+        self._numbers = itertools.count(1)
+        # For each life under way, its open logs by name.
+        self._logs: dict[int, dict[str, BinaryIO]] = {}
+        self._lock = threading.Lock()
+        self._outbox: queue.SimpleQueue[tuple[object, ...]] = queue.SimpleQueue()
+        self._silent_beats = 0
+        try:
+            # In a session of its own, Ctrl-C does not cut the connection before the tasks are stopped through it.
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._stderr.file, start_new_session=True
+            )
+        except OSError as error:
+            self._stderr.take()
+            raise StartError(f"{name} cannot be reached: cannot run {command[0]}: {error.strerror}") from None
+        assert self._process.stdin and self._process.stdout
+        self._wire = Wire(self._process.stdout, self._process.stdin)
+        self._threads = [threading.Thread(target=job, daemon=True) for job in (self._read, self._write, self._watch)]
+        for thread in self._threads:
+            thread.start()
+
+    def greet(self) -> tuple[str, str | None]:
+        """Check the host's install. Returns its network's identity, and its address if it knows that."""
+        theirs, network, address = self._hello.result()
+        for part, ours in versions().items():
+            if theirs.get(part) != ours:
+                found = f"{part} {theirs[part]}" if theirs.get(part) else f"no {part}"
+                raise StartError(f"{self.name} has {found}, and this machine has {ours}; they must match")
+        return network, address
+
+    def _read(self) -> None:
+        try:
+            for kind, *rest in self._wire:
+                self._silent_beats = 0
+                if kind == "hello":
+                    self._answers.pop(0).set_result(rest)
+                elif kind == "answer":
+                    answer = self._answers.pop(rest[0])
+                    answer.set_exception(rest[2]) if rest[2] else answer.set_result(rest[1])
+                elif kind == "log":
+                    life, name, chunk = rest
+                    # A full disk shows when the run ends, and must not cost the connection.
+                    with contextlib.suppress(OSError):
+                        self._logs[life][name].write(chunk)
+                elif kind == "notice":
+                    if rest[0].kind in ("exited", "lost"):
+                        self._forget(rest[0].life)
+                    self._notify(rest[0])
+        finally:
+            self._on_loss()
+
+    def _on_loss(self) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(BEAT_SECONDS)
+        self._process.kill()
+        self._process.wait()
+        last_words = self._stderr.take(lines=3)
+        if "No module named 'cluster" in last_words:
+            last_words = (
+                f"tfcluster is not installed for its Python. Install it, or set the host's python. ({last_words})"
+            )
+        with self._lock:
+            self.loss = self.loss or last_words or "the connection ended"
+        for life in list(self._logs):
+            self._forget(life)
+            self._notify(Notice(life, "lost", f"was lost with its host {self.name}: {self.loss}"))
+        while self._answers:
+            self._answers.popitem()[1].set_exception(self._error())
+        self._outbox.put(())
+
+    def _forget(self, life: int) -> None:
+        for log in self._logs.pop(life, {}).values():
+            log.close()
+
+    def _error(self) -> StartError:
+        return StartError(f"the host {self.name} cannot be used: {self.loss}")
+
+    def _write(self) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(OSError), self._process.stdin:
+            while message := self._outbox.get():
+                self._wire.send(*message)
+
+    def _watch(self) -> None:
+        """Counts beats rather than seconds, so that a suspended owner does not blame its hosts."""
+        while self._process.returncode is None and not self.loss:
+            time.sleep(BEAT_SECONDS)
+            self._outbox.put((0, "beat", ()))
+            self._silent_beats += 1
+            limit = SILENCE_SECONDS if self._hello.done() else CONNECT_SECONDS
+            if self._silent_beats * BEAT_SECONDS > limit:
+                self.loss = f"it was silent for {limit:g} s"
+                self._process.kill()
+
+    def _ask(self, method: str, *arguments: object) -> Any:
+        answer: Future[Any] = Future()
+        with self._lock:
+            if self.loss:
+                raise self._error()
+            self._answers[number := next(self._numbers)] = answer
+        self._outbox.put((number, method, arguments))
+        return answer.result()
+
+    def prepare(self, preload: Preload, job_env: Mapping[str, str]) -> None:
+        self._ask("prepare", preload, job_env)
+
+    def reserve(self, port: int, exposed: bool) -> int:
+        return int(self._ask("reserve", port, exposed))
+
+    def release(self, port: int) -> None:
+        with contextlib.suppress(StartError):
+            self._ask("release", port)
+
+    def start(self, spec: TaskSpec) -> None:
+        paths = {spec.stdout, spec.stderr}
+        self._logs[spec.life] = {os.path.basename(path): open(path, "ab", buffering=0) for path in paths}  # noqa: SIM115
+        self._ask("start", spec)
+
+    def await_ready(self, life: int) -> None:
+        self._ask("await_ready", life)
+
+    def signal(self, life: int, number: int) -> None:
+        with contextlib.suppress(StartError):
+            self._ask("signal", life, int(number))
+
+    def arm(self, life: int, faults: Mapping[int, FunctionFailure], wait: bool) -> None:
+        with contextlib.suppress(StartError):
+            self._ask("arm", life, faults, wait)
+
+    def graph_pass_obstacle(self) -> str | None:
+        return self._ask("graph_pass_obstacle")  # type: ignore[no-any-return]
+
+    def proxy(self, command: str, *arguments: object) -> Any:
+        return self._ask("proxy", command, *arguments)
+
+    def begin_closing(self) -> None:
+        self._outbox.put((0, "close", ()))
+        self._outbox.put(())
+
+    def close(self) -> None:
+        self.begin_closing()
+        self._threads[0].join(_CLOSE_SECONDS if self._hello.done() else 0)
+        self._process.kill()
+        self._threads[0].join(_CLOSE_SECONDS)
+        if self._process.stdout and not self._threads[0].is_alive():
+            self._process.stdout.close()
