@@ -12,7 +12,7 @@ import pytest
 from outsider import FIXED_PORTS, OPEN_PORT, is_served
 from support import ROOT, cli, eventually, port_of, python, run, up, write
 
-from cluster import ProgramError, launch
+from cluster import Cluster, ProgramError, launch
 from cluster.network.guard import port_filter
 
 MODES = ["processes", "in-process", "proxied", "programs", "commands", "exec"]
@@ -105,13 +105,14 @@ def guard_of(pid):
     return guard
 
 
-def test_without_its_guard_a_port_serves_nobody_until_a_restart():
-    with up("-j", "worker=1") as (owner, described):
-        port = port_of(described["tasks"][0]["address"])
+def test_when_its_guard_is_killed_a_task_serves_on_or_is_reported_dead():
+    with up("-j", "worker=2") as (owner, described), Cluster.attach() as cluster:
+        ports = [port_of(task["address"]) for task in described["tasks"]]
         guard_of(owner.pid).kill()
-        assert eventually(lambda: not is_served("127.0.0.1", port, 0.3))
+        task = cluster.tasks["worker:1"]
+        assert eventually(lambda: "its guard had died" in task.ending or is_served("127.0.0.1", ports[1], 0.3))
         cli("restart", "worker:0")
-        assert is_served("127.0.0.1", port, 30)
+        assert is_served("127.0.0.1", ports[0], 30)
 
 
 def test_a_task_gets_the_connection_itself_where_the_kernel_allows():
@@ -139,3 +140,18 @@ def test_a_programs_own_listener_and_sitecustomize_are_left_alone(tmp_path):
         "launch", "-j", "a=1", "--no-fork", sys.executable, "-c", source, env=os.environ | {"PYTHONPATH": str(tmp_path)}
     )
     assert done.stdout == "[a:0] True []\n"
+
+
+def test_exec_keeps_its_port_for_a_child_that_its_command_leaves_behind(start, tmp_path):
+    start({"worker": 1}, name="left")
+    child = """
+import json, os, socket, sys, time
+time.sleep(1.5)
+port = int(json.loads(os.environ["TF_CONFIG"])["cluster"]["localhost"][0].split(":")[1])
+try:
+    socket.socket().bind(("", port))
+except OSError:
+    print("kept")
+"""
+    starter = "import subprocess, sys; subprocess.Popen([sys.executable, '-c', sys.argv[1]])"
+    assert cli("exec", "--name", "left", "--", sys.executable, "-c", starter, child).stdout == "kept\n"

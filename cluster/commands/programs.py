@@ -118,6 +118,7 @@ def execute(name: str | None, role: str | None, command: tuple[str, ...]) -> Non
     """Run a command with the TF_CONFIG of a running cluster."""
     from cluster.hosts.picked_ports import picked_port_variables
     from cluster.native.settings import server_variables
+    from cluster.network.guard.port_filter import GUARD_VARIABLE
     from cluster.network.keeper import PortKeeper
 
     with Cluster.attach(name) as cluster:
@@ -130,11 +131,13 @@ def execute(name: str | None, role: str | None, command: tuple[str, ...]) -> Non
     keeper = PortKeeper()
     keeper.open(exposed=state.is_exposed)
     keeper.socket.set_inheritable(True)
-    if keeper.guard:
-        keeper.guard.channel.set_inheritable(True)
     tf_config = definitions.tf_config({**state.addresses, task: f"{LOOPBACK}:{keeper.port}"}, task)
     env = {"GRPC_FAIL_FAST": "use_caller", **os.environ, **server_variables(os.environ, task)}
     env |= {} if state.is_exposed else picked_port_variables(os.environ)
+    if keeper.guard:
+        keeper.guard.channel.set_inheritable(True)
+        # The command may leave the work to a child that does not inherit the channel.
+        env[GUARD_VARIABLE] = str(keeper.guard.pid)
     sys.stdout.flush()
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:

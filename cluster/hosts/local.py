@@ -93,10 +93,15 @@ class _Child:
                     try:
                         keeper.prove()
                     except StartError as error:
-                        self._breach = f"was killed: {error}"
-                        self.forker.signal(self.life, signal.SIGKILL)
+                        # Or it has only ended since.
+                        if keeper.has_server():
+                            self.kill_because(str(error))
                     return
                 wait = min(2 * wait, _LAST_PROOF_SECONDS)
+
+    def kill_because(self, reason: str) -> None:
+        self._breach = f"was killed: {reason}"
+        self.forker.signal(self.life, signal.SIGKILL)
 
     def close(self) -> None:
         self._control.close()
@@ -157,10 +162,13 @@ class LocalHost:
             env |= picked_port_variables(env)
         with open(spec.stdout, "ab") as stdout, open(spec.stderr, "ab") as stderr:
             descriptors = [stdout.fileno(), stderr.fileno(), keeper.socket.fileno()]
-            if keeper.guard and not self._is_exposed and not _may_need_setuid(spec):
+            is_handed_connections = not (self._is_exposed or _may_need_setuid(spec))
+            if keeper.guard and is_handed_connections:
                 descriptors.append(keeper.guard.channel.fileno())
             child = _Child(forker, spec.life, descriptors, (spec.work, env, spec.directory), self._notify)
         self._children[spec.life] = (child, spec.port)
+        if is_handed_connections:
+            keeper.on_guard_death = lambda: child.kill_because("its guard had died, and no other can serve it")
         if is_program and not self._is_exposed:
             threading.Thread(target=child.prove_once_it_serves, args=(keeper,), daemon=True).start()
 

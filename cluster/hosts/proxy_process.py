@@ -25,7 +25,9 @@ class ProxyProcess:
         self._helper = Helper(helper_command("cluster.network.proxy"), theirs, env)
         self._control = Connection(ours.detach())
         self._guard = GuardProcess.hold()
-        send_handle(self._control, self._guard.channel.fileno(), None)
+        self._send_descriptor(self._guard.channel.fileno())
+        # Its accepts wait for this very guard, so it could serve nobody any more.
+        self._guard.on_death.append(self._helper.process.kill)
         self._keepers: dict[str, PortKeeper] = {}
         self._lock = threading.Lock()
         self._unanswered = 0
@@ -56,7 +58,7 @@ class ProxyProcess:
             try:
                 self._control.send((command, arguments))
                 if keeper is not None:
-                    send_handle(self._control, keeper, None)
+                    self._send_descriptor(keeper)
                 self._unanswered += 1
                 # An earlier caller may have been interrupted before it read its answer.
                 while self._control.poll(_ANSWER_SECONDS):
@@ -68,6 +70,11 @@ class ProxyProcess:
                 raise ClusterError("the network proxy is gone") from None
         raise ClusterError(f"the network proxy gave no answer in {_ANSWER_SECONDS:g} s")
 
+    def _send_descriptor(self, descriptor: int) -> None:
+        send_handle(self._control, descriptor, None)
+        # Under a default socket timeout, that has made it non-blocking.
+        os.set_blocking(self._control.fileno(), True)
+
     def close(self) -> None:
         self._helper.process.kill()
         self._helper.reap()
@@ -75,4 +82,5 @@ class ProxyProcess:
             self._control.close()
         while self._keepers:
             self._keepers.popitem()[1].close()
+        self._guard.on_death.remove(self._helper.process.kill)
         self._guard.release()

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
 import threading
+from collections.abc import Callable
 
 from cluster.forks import closed_in_children
 from cluster.spawn import Helper, helper_command
@@ -17,6 +19,16 @@ class GuardProcess:
         self.channel = closed_in_children(ours)
         self._helper = Helper(helper_command("cluster.network.guard.server", standard_library_only=True), theirs)
         self._holders = 0
+        self.pid = self._helper.process.pid
+        # Called if it is killed while it is needed.
+        self.on_death: list[Callable[[], None]] = []
+        threading.Thread(target=self._await_death, name="tfcluster-guard", daemon=True).start()
+
+    def _await_death(self) -> None:
+        self._helper.process.wait()
+        for tell in list(self.on_death):
+            with contextlib.suppress(OSError):
+                tell()
 
     @classmethod
     def hold(cls) -> GuardProcess:

@@ -6,6 +6,8 @@ import contextlib
 import errno
 import os
 import socket
+import threading
+from collections.abc import Callable
 
 from cluster.errors import StartError
 from cluster.network.guard import port_filter
@@ -22,6 +24,8 @@ class PortKeeper:
     def __init__(self, port: int = 0, host: str = "", *, beside_others: bool = False) -> None:
         """Port 0 picks an unused one. With `beside_others`, one host's keeper may share a port with that for all."""
         self.guard: GuardProcess | None = None
+        self.on_guard_death: Callable[[], None] = lambda: None
+        self._guard_lock = threading.RLock()
         self._host = host
         self._secret = os.urandom(port_filter.SECRET_BYTES)
         self._is_exposed = False
@@ -39,14 +43,11 @@ class PortKeeper:
         self.port: int = self.socket.getsockname()[1]
 
     def open(self, *, exposed: bool = False) -> None:
-        """To this user on this machine, or if `exposed` to everyone. A guard that was killed is replaced."""
+        """To this user on this machine, or if `exposed` to everyone."""
         self._is_exposed = exposed
         if self._has_filter:
             port_filter.attach(self.socket, port_filter.EVERYBODY if exposed else port_filter.only_with(self._secret))
-            if not (self.guard and self.guard.is_running):
-                self._release_guard()
-                self.guard = GuardProcess.hold()
-                self.guard.watch(self.socket, self._secret)
+            self._hold_guard()
         elif not exposed:
             raise StartError(port_filter.describe_refusal(str(port_filter.obstacle())))
 
@@ -96,7 +97,23 @@ class PortKeeper:
         if self._has_filter:
             port_filter.attach(self.socket, port_filter.NOBODY)
 
+    def _hold_guard(self) -> None:
+        with self._guard_lock:
+            if not (self.guard and self.guard.is_running):
+                self._release_guard()
+                self.guard = GuardProcess.hold()
+                self.guard.on_death.append(self._replace_guard)
+                self.guard.watch(self.socket, self._secret)
+
+    def _replace_guard(self) -> None:
+        with self._guard_lock:
+            if self.guard:
+                self.on_guard_death()
+                self._hold_guard()
+
     def _release_guard(self) -> None:
-        if guard := self.guard:
-            self.guard = None
-            guard.release()
+        with self._guard_lock:
+            if guard := self.guard:
+                self.guard = None
+                guard.on_death.remove(self._replace_guard)
+                guard.release()

@@ -34,7 +34,8 @@ def _duplicate(descriptor: int) -> socket.socket:
     """Checks are made on a duplicate, as the number may be closed and reused at any moment."""
     if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
         raise OSError(errno.ENOTSOCK, "not a socket")
-    return socket.fromfd(descriptor, socket.AF_INET6, socket.SOCK_STREAM)
+    # Told that it does not block, Python leaves its flags alone. A default timeout would change them for its owner.
+    return socket.fromfd(descriptor, socket.AF_INET6, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
 
 
 def _is_tcp(candidate: socket.socket) -> bool:

@@ -90,7 +90,7 @@ class Guard:
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         self._poll.register(channel, select.EPOLLIN)
         is_wanted, wait = True, _FIRST_CHECK_SECONDS
-        while is_wanted or os.getppid() == owner or self._has_servers():
+        while is_wanted or os.getppid() == owner or self._has_servers() or _has_wards():
             wait = wait if is_wanted else min(2 * wait, _LAST_CHECK_SECONDS)
             for descriptor, events in self._poll.poll(None if is_wanted else wait):
                 if descriptor in self._ports:
@@ -148,6 +148,18 @@ class Guard:
 
     def _has_servers(self) -> bool:
         return any(listeners_beside(port.keeper).keys() - {port.inode} for port in self._ports.values())
+
+
+def _has_wards() -> bool:
+    """Whether a process names this guard in its environment, and so may yet start a server on a kept port."""
+    mark = f"{port_filter.GUARD_VARIABLE}={os.getpid()}\0".encode()
+    # Twice, for one that started a child and ended during the first round.
+    for _ in range(2):
+        for pid in filter(str.isdigit, os.listdir("/proc")):
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb") as environment:
+                if mark in environment.read():
+                    return True
+    return False
 
 
 def main(descriptor: int, owner: int) -> None:
