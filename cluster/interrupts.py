@@ -31,12 +31,13 @@ def uninterrupted(work: Callable[..., T], *arguments: Any) -> T:
         done.release()
 
     try:
-        # Unlike threading.Thread.start, this is one step, which an interrupt cannot split.
-        _thread.start_new_thread(perform, ())
+        try:
+            # Unlike threading.Thread.start, this is one step, which an interrupt cannot split.
+            _thread.start_new_thread(perform, ())
+        except RuntimeError:
+            # Python is ending, and starts no more threads.
+            perform()
         done.acquire()
-    except RuntimeError:
-        # Python is ending, and starts no more threads.
-        perform()
     except BaseException:
         done.acquire(timeout=0 if outcome else _PATIENCE_SECONDS)
         raise

@@ -1,6 +1,7 @@
 """However many ops wait on a task, it serves, and one that was cancelled takes nothing later."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -119,3 +120,16 @@ def test_a_consumer_that_polls_with_a_short_timeout_gets_what_it_took(running, c
             taken = None
         producing.result()
     assert (dequeue(client, queue) if taken is None else taken).numpy() == 5
+
+
+@pytest.mark.parametrize("seconds_before_the_pause", [0, 0.5])
+def test_a_dequeue_cancelled_during_a_pause_takes_nothing_after_it(start, seconds_before_the_pause):
+    cluster = start({"ps": 1})
+    consumer, producer = cluster.connect(asynchronous=True), cluster.connect()
+    own, shared = (new_queue(each, "ps:0", shared_name="items").wait() for each in (consumer, producer))
+    dequeue(consumer, own)
+    time.sleep(seconds_before_the_pause)
+    with cluster.pause("ps:0"):
+        consumer.cancel()
+    enqueue(producer, shared, 7)
+    assert producer.op("QueueSizeV2", shared).numpy() == 1

@@ -57,3 +57,8 @@ def test_timeout_holds_for_every_step(tmp_path, step):
 def test_faults_that_share_a_name_are_undone_together(tmp_path):
     pauses = "{pause: {task: 'worker:0', name: both}}, {pause: {task: 'worker:1', name: both}}"
     assert perform(tmp_path, pauses + ", {undo: both}, {is_alive: 'worker:0'}, {is_alive: 'worker:1'}")[0]
+
+
+def test_a_second_launch_does_not_hide_that_the_first_failed(tmp_path):
+    passed, events = perform(tmp_path, "{launch: {command: 'false'}}, {sleep: 3}, {launch: {command: 'true'}}")
+    assert not passed and "exited with status 1" in str(events)

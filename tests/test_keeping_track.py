@@ -5,11 +5,13 @@ import os
 import shutil
 import signal
 import subprocess
+import time
 
 import pytest
 from support import CLI, CONFIGS, background, cli, eventually, is_gone, python, run, up, write
 
-from cluster import ProgramError
+from cluster import Cluster, ClusterError, ProgramError
+from cluster.control.named import registry
 from cluster.events import History
 
 SMALL_DISK = ["unshare", "--map-root-user", "--mount"]
@@ -187,3 +189,76 @@ def test_switch_stops_the_cluster_that_it_left_and_numbers_as_a_run_does(tmp_pat
         assert psutil.Process().children() == []
     """
     python(source, scenario)
+
+
+def test_a_signal_handler_can_stop_a_cluster_that_is_starting():
+    python(
+        """
+        import signal, sys
+        from cluster import Cluster
+        from cluster.events import History
+
+        def stop(*_):
+            cluster.stop()
+            sys.exit(7)
+
+        signal.signal(signal.SIGUSR1, stop)
+        cluster = Cluster({"worker": 2}, history=History(lambda _: signal.raise_signal(signal.SIGUSR1)))
+        cluster.start()
+        """,
+        status=7,
+    )
+
+
+def test_a_fork_leaves_the_parents_sockets_blocking():
+    python("""
+        import os, socket
+        from cluster import Cluster
+
+        socket.setdefaulttimeout(30)
+        own, _ = socket.socketpair()
+        own.settimeout(None)
+        with Cluster({"worker": 1}, network="proxied") as cluster:
+            client = cluster.connect()
+            if not (pid := os.fork()):
+                os._exit(0)
+            os.waitpid(pid, 0)
+            assert os.get_blocking(own.fileno())
+            cluster.restart("worker:0")
+            assert client.op("Neg", 1, task="worker:0").numpy() == -1
+    """)
+
+
+def test_an_attachment_does_not_move_to_the_next_cluster_of_its_name(start):
+    first = start({"worker": 1}, name="reused")
+    with Cluster.attach("reused") as attached:
+        task = attached.tasks["worker:0"]
+        first.stop()
+        second = start({"worker": 1}, name="reused")
+        assert task.state == "dead" and attached.state.stopped
+        with pytest.raises(ClusterError, match="stopped"):
+            attached.kill("worker:0")
+        attached.down()
+    assert second.tasks["worker:0"].state == "running"
+
+
+def test_the_record_is_put_back_after_an_attempt_that_failed(start):
+    start({"worker": 1}, name="stubborn")
+    folder = os.path.join(os.environ["XDG_RUNTIME_DIR"], "tfcluster")
+    os.chmod(folder, 0o755)
+    try:
+        os.unlink(os.path.join(folder, "stubborn.sock"))
+        time.sleep(0.5)
+    finally:
+        os.chmod(folder, 0o700)
+    assert eventually(lambda: "stubborn" in registry.running())
+
+
+def test_ctrl_c_in_a_fault_step_leaves_no_fault_on_a_running_cluster(start, tmp_path):
+    cluster = start({"worker": 1}, name="borrowed")
+    path = write(tmp_path / "fault.yaml", "steps: [{fail_kernel: 'worker:0'}, {sleep: 60}]")
+    with background([*CLI, "run", "--cluster", "borrowed", path]) as runner:
+        assert eventually(lambda: cluster.faults)
+        runner.send_signal(signal.SIGINT)
+        assert runner.wait(60) == 130
+    assert not cluster.faults

@@ -86,11 +86,12 @@ class Cluster:
         self._is_attached = False
         self._publication: Publication | None = None
         self._attachment: Attachment | None = None
-        self._sessions: list[Session] = []
+        self._sessions: set[Session] = set()
         self._log_readers: dict[TaskName, logs.LogReader] = {}
         self._handles: dict[int, Task] = {}
         self._run: Run | None = None
         self._lock = threading.RLock()
+        self._starting_thread: int | None = None
         self._pid = os.getpid()
 
     @classmethod
@@ -137,7 +138,7 @@ class Cluster:
                 return self
             from cluster.control.owner.owner import Owner
 
-            self._pid = os.getpid()
+            self._pid, self._starting_thread = os.getpid(), threading.get_ident()
             try:
                 if self.name is not None:
                     from cluster.control.named.publication import Publication
@@ -155,12 +156,19 @@ class Cluster:
                 finally:
                     self._started = None
                 raise
+            finally:
+                self._starting_thread = None
         return self
 
     def stop(self) -> None:
         """Close the clients, kill and reap every task, and free the ports. Stopping twice is harmless."""
         # A forked copy of this process must not stop its parent's cluster.
-        if os.getpid() == self._pid:
+        if os.getpid() != self._pid:
+            return
+        if self._starting_thread == threading.get_ident():
+            # From a signal handler. Another thread would wait for the locks that this one holds.
+            self._stop()
+        else:
             uninterrupted(self._stop)
 
     def _stop(self) -> None:
@@ -288,8 +296,7 @@ class Cluster:
         return self._owner
 
     def enrol(self, session: Session) -> None:
-        with self._lock:
-            self._sessions = [*self._open_sessions(), session]
+        self._sessions.add(session)
 
     def attach_tensorflow(self) -> None:
         """Make the tasks devices of TensorFlow in this process, until the cluster stops or another is attached."""
@@ -441,7 +448,8 @@ class Cluster:
         return known_group(source, ends), known_group(target, ends)
 
     def _open_sessions(self) -> list[Session]:
-        return [session for session in self._sessions if not (session.is_closed or forks.Runtime.is_inherited)]
+        self._sessions.difference_update([session for session in list(self._sessions) if session.is_closed])
+        return [] if forks.Runtime.is_inherited else list(self._sessions)
 
     def _change(self, verb: Callable[..., T], *arguments: Any) -> T:
         """Work written before a change runs before it, and clients have caught up when it returns."""

@@ -52,8 +52,7 @@ class Launch(_WaitingStep, frozen=True):
         LaunchPlan.make(stage.config, **self._arguments(stage))
 
     def run(self, stage: Stage) -> None:
-        stage.cluster.launch(**self._arguments(stage))
-        stage.launched_on = stage.cluster
+        stage.unawaited_runs.append(stage.cluster.launch(**self._arguments(stage)))
 
 
 class WaitForLog(_WaitingStep, frozen=True):
@@ -76,9 +75,9 @@ class Wait(_WaitingStep, frozen=True):
         began = time.monotonic()
         if stage.current_client and not stage.current_client.session.is_closed:
             stage.current_client.wait()
-        if cluster := stage.launched_on:
-            stage.launched_on = None
-            cluster.wait(stage.timeout and round(max(stage.timeout - (time.monotonic() - began), 0), 2))
+        while stage.unawaited_runs:
+            run = stage.unawaited_runs.pop(0)
+            run.wait(stage.timeout and round(max(stage.timeout - (time.monotonic() - began), 0), 2))
 
 
 class Sleep(_WaitingStep, frozen=True):

@@ -67,7 +67,9 @@ def performing(
                 yield performer
                 performer.await_overdue_steps()
             finally:
-                if not cluster:
+                if cluster:
+                    performer.await_overdue_steps()
+                else:
                     first.stop()
     except BaseException as raised:
         error = str(raised) if isinstance(raised, Exception) else "interrupted"
@@ -77,9 +79,10 @@ def performing(
 
 
 def _undo_faults(stage: Stage) -> None:
-    for faults in stage.faults.values():
-        for fault in faults:
-            fault.undo()
+    with contextlib.ExitStack() as each:
+        for faults in stage.faults.values():
+            for fault in faults:
+                each.callback(fault.undo)
 
 
 class Performer:
@@ -94,8 +97,8 @@ class Performer:
 
     def await_overdue_steps(self) -> None:
         """Or what they start or inject would outlast the scenario."""
-        for step in self._overdue:
-            step.wait(DEFAULT_SECONDS)
+        while self._overdue:
+            self._overdue.pop().wait(DEFAULT_SECONDS)
 
     def finish(self, line: int) -> bool:
         """Work that nobody has waited for must not fail unseen."""
@@ -107,7 +110,7 @@ class Performer:
             if client.session.has_loose_ends:
                 self.stage.current_client = client
                 waited = waited and self.perform(Entry(Wait(), Modifiers(), line, "wait (at the end)"))
-        return waited and (not self.stage.launched_on or self.perform(Entry(Wait(), Modifiers(), line, "wait")))
+        return waited and (not self.stage.unawaited_runs or self.perform(Entry(Wait(), Modifiers(), line, "wait")))
 
     def perform(self, entry: Entry) -> bool:
         self._number += 1
@@ -138,10 +141,12 @@ class Performer:
 
     def _run_on_a_thread(self, entry: Entry) -> str | None:
         seconds, step = entry.modifiers.timeout or DEFAULT_SECONDS, in_background(lambda: self._run(entry))
+        # Until it is seen to end, since Ctrl-C may come first.
+        self._overdue.append(step)
         if not step.wait(seconds):
-            self._overdue.append(step)
             message = f"The {entry.step.verb()} did not finish in {seconds:g} s. It may yet take effect."
             raise RemoteError(message, Code.DEADLINE_EXCEEDED, outcome_unknown=True)
+        self._overdue.remove(step)
         result: str | None = step.outcome()
         return result
 

@@ -22,6 +22,7 @@ from cluster.topology.numbering import Numbering, client_name
 
 if TYPE_CHECKING:
     from cluster.client.client import Client
+    from cluster.control.programs.run import Run
     from cluster.scenario.workload_steps import WorkloadProcess
 
 
@@ -77,7 +78,7 @@ class Stage:
         self.needs_name = False
         self.cleanup = contextlib.ExitStack()
         # The cluster of a launch that nobody has waited for.
-        self.launched_on: Cluster | None = None
+        self.unawaited_runs: list[Run] = []
 
     @property
     def client(self) -> Client:

@@ -41,6 +41,8 @@ class TaskStatus:
     host: str | None = None
     is_program: bool = False
     exit_status: int | None = None
+    # When it was last paused, on the monotonic clock of the owner's machine, which is every client's too.
+    paused_at: float = field(default=0.0, repr=False)
     ending: str = "has not started"
     fate: str = ""
     log_tail: str = field(default="", repr=False)

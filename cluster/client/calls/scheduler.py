@@ -39,7 +39,8 @@ class Call:
     result: Any = None
     error: BaseException | None = None
     cancellation: Cancellation | None = None
-    # Of a call that can block: the CPU clock of the thread that sends it, and its error once it is cancelled.
+    # Of a call that can block: when it was sent, the sending thread's CPU clock, and its error once cancelled.
+    sent_at = 0.0
     sender_clock: int | None = None
     interruption: BaseException | None = None
     plan: Batchable | None = None
@@ -146,6 +147,7 @@ class Scheduler:
                 raise AbandonedError
             call.is_committed = True
             if call.blocks:
+                call.sent_at = time.monotonic()
                 call.sender_clock = time.pthread_getcpuclockid(threading.get_ident())
             call.cancellation = Cancellation() if cancellable else None
             return call.cancellation

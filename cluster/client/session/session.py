@@ -35,6 +35,7 @@ _DEATH_NOTICE_SECONDS = 0.5
 _FAILURE_POLL_SECONDS = 0.005
 _STALL_SECONDS = 0.5
 _CANCEL_SECONDS = 0.8
+_ARRIVAL_SECONDS = 0.25
 _UPDATE_SECONDS = 10.0
 
 
@@ -217,6 +218,15 @@ class Session:
         if not self.is_closed and self.connection.is_behind(self.view.state()):
             patience = min((self.options.timeout or math.inf) + _STALL_SECONDS, _UPDATE_SECONDS)
             in_background(self.connection.follow).wait(patience)
+        self._await_cancellations()
+
+    def _await_cancellations(self) -> None:
+        """A fault may have held them up. Until they arrive, a dequeue could take what another client enqueues."""
+        give_up = time.monotonic() + _CANCEL_SECONDS
+        for call in self.scheduler.snapshot():
+            if call.interruption and not self.view.state().trouble(call.tasks, self.name):
+                while not call.is_settled and time.monotonic() < give_up:
+                    time.sleep(_FAILURE_POLL_SECONDS)
 
     def close(self, leave: bool = False) -> None:
         """`leave` is for servers that outlive this process's use of them. It costs an update, and so four threads."""
@@ -331,7 +341,14 @@ class Session:
         raise diagnosis.failed(call, error, state, self.name)
 
     def _send_cancellation(self, call: Call) -> None:
-        if call.blocks:
+        if call.blocks and not self._arrived_before_a_pause(call):
             await_arrival(self.connection, call.writes, call.sender_clock)
         if call.cancellation:
             call.cancellation.cancel()
+
+    def _arrived_before_a_pause(self, call: Call) -> bool:
+        """Then its cancellation can wait at the task, ahead of whatever others send after the resume."""
+        tasks = [task for name, task in self.view.state().tasks.items() if name in call.writes]
+        return bool(tasks) and all(
+            task.state is State.PAUSED and task.paused_at > call.sent_at + _ARRIVAL_SECONDS for task in tasks
+        )

@@ -96,6 +96,10 @@ def _answer(connection: Connection, owner: Owner, stop: Callable[[], None]) -> N
     with connection, contextlib.suppress(OSError, EOFError):
         while True:
             method, arguments = connection.recv()
+            if method == "expect":
+                if arguments[0] != owner.state().id:
+                    return
+                continue
             if method == "shut_down":
                 stop()
                 return
@@ -155,6 +159,7 @@ class OwnerProxy:
         self._last_state = ClusterState()
         self._is_closed = False
         self._start_afresh()
+        self.state()
 
     def _start_afresh(self) -> None:
         self._idle: list[Connection] = []
@@ -253,6 +258,8 @@ class OwnerProxy:
             self._ask("dismiss_client", name)
 
     def shut_down(self) -> None:
+        if self.state().stopped:
+            return
         with contextlib.suppress(_GoneError):
             self._ask("shut_down")
         if not registry.await_release(self.name, _QUERY_SECONDS):
@@ -310,6 +317,10 @@ class OwnerProxy:
             registry.connect(channel, self.name)
             if not _peer_is_this_user(channel):
                 raise ClusterError(f"the socket of {self.name} belongs to another user")
+            if self._last_state.id:
+                # Another cluster may have taken the name since.
+                with Connection(os.dup(channel.fileno())) as greeting:
+                    greeting.send(("expect", (self._last_state.id,)))
             return closed_in_children(channel.dup())
 
 

@@ -116,6 +116,8 @@ class Record:
 
     def is_in_place(self) -> bool:
         """Logging out removes the runtime folder, and logging in again makes a new one."""
+        if self._lock.closed:
+            return False
         stem = os.path.join(_path(self.runtime), self.name)
         try:
             is_own_lock = os.path.samestat(os.stat(f"{stem}.lock"), os.fstat(self._lock.fileno()))

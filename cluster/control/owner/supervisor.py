@@ -284,8 +284,11 @@ class Supervisor:
                 case "spawned":
                     life.update(pid=notice.value)
                     self._record(life.task, "started", f"pid {notice.value} at {life.task.address}")
-                case "paused" | "resumed":
-                    life.update(state=State.PAUSED if notice.kind == "paused" else State.RUNNING)
+                case "paused":
+                    life.update(state=State.PAUSED, paused_at=time.monotonic())
+                    self._record(life.task, notice.kind)
+                case "resumed":
+                    life.update(state=State.RUNNING)
                     self._record(life.task, notice.kind)
                 case "serving":
                     life.is_serving = True
