@@ -13,17 +13,6 @@ from cluster.scenario.cluster_steps import CLUSTER_STEPS, ClusterStep
 from cluster.scenario.step import Group, Place
 from cluster.topology.fields import fields_of
 
-_HELP = {
-    "signal": "By name or number. Default: KILL.",
-    "code": "The status code to fail with.",
-    "message": "The error's text.",
-    "node": "Fail only functions with a node of this name on the task.",
-    "one_way": "Only from SOURCE to TARGET.",
-    "method": "Such as RecvTensor or Enqueue. Default: all that carry work.",
-    "times": "How many to fail. Default: all.",
-    "nth": "The first to fail, counting from 1.",
-}
-
 
 def _command(kind: type[ClusterStep]) -> click.Command:
     @options.name_option
@@ -39,7 +28,9 @@ def _command(kind: type[ClusterStep]) -> click.Command:
         if field.required:
             click.argument(key, shell_complete=options.complete_task if field.type in (Place, Group) else None)(act)
         elif key != "name":
-            click.option(f"--{key.replace('_', '-')}", is_flag=field.type is bool, default=None, help=_HELP[key])(act)
+            click.option(f"--{key.replace('_', '-')}", is_flag=field.type is bool, default=None, help=kind.help[key])(
+                act
+            )
     return click.command(kind.verb().replace("_", "-"), help=kind.__doc__)(act)
 
 

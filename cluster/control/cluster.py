@@ -19,13 +19,20 @@ from cluster.control.preload import loading_client
 from cluster.control.task import Task
 from cluster.errors import ClusterError, Code, ConfigError, RemoteError, unknown
 from cluster.events import Event, History
+from cluster.faults.delay import Delay
+from cluster.faults.fail_graph_pass import FailGraphPass
+from cluster.faults.fail_kernel import FailKernel
+from cluster.faults.fail_rpc import FailRpc
+from cluster.faults.limit_bandwidth import LimitBandwidth
+from cluster.faults.partition import Partition
+from cluster.faults.pause import Pause
 from cluster.installation import require_linux
 from cluster.interrupts import uninterrupted
-from cluster.topology import definitions, faults
+from cluster.topology import definitions
 from cluster.topology.config import ClusterConfig
-from cluster.topology.faults import AnyFault
-from cluster.topology.fields import ByteRate, Duration, Signal
-from cluster.topology.names import TaskName, known_group, known_task
+from cluster.topology.fault_kind import FaultKind, LinkFault
+from cluster.topology.fields import Duration, Signal
+from cluster.topology.names import TaskName, known_task
 from cluster.topology.state import ClusterState, KillOutcome, State, TaskStatus
 
 if TYPE_CHECKING:
@@ -40,6 +47,7 @@ if TYPE_CHECKING:
     from cluster.protos import Proto
 
 T = TypeVar("T")
+Kind = TypeVar("Kind", bound=FaultKind)
 _LOG_POLL_SECONDS = 0.002
 _STOP_POLL_SECONDS = 0.05
 
@@ -330,7 +338,7 @@ class Cluster:
 
     def pause(self, task: object) -> Fault:
         """Freeze the task's process, as a long stall would."""
-        return self._inject(faults.Pause(self._task(task)))
+        return self._inject(Pause, task=task)
 
     def resume(self, task: object) -> None:
         """Undo every pause of the task."""
@@ -340,29 +348,31 @@ class Cluster:
         self, task: object, code: object = "INTERNAL", message: str = "injected failure", node: str | None = None
     ) -> Fault:
         """Make a graph optimization pass in the task fail for functions that place a node, or `node`, there."""
-        return self._inject(faults.GraphPassFailure(self._task(task), Code.parse(code), message, node))
+        return self._inject(FailGraphPass, task=task, code=code, message=message, node=node)
 
     def fail_kernel(
         self, task: object, code: object = "INTERNAL", message: str = "injected failure", node: str | None = None
     ) -> Fault:
         """Like `fail_graph_pass`, but while the task builds the function's kernels. It works on any platform."""
-        return self._inject(faults.KernelFailure(self._task(task), Code.parse(code), message, node))
+        return self._inject(FailKernel, task=task, code=code, message=message, node=node)
 
     def partition(self, source: object, target: object, one_way: bool = False) -> Fault:
         """Fail calls between two tasks, jobs or lists of them. With `one_way`, only calls that `source` makes."""
-        return self._inject(faults.Partition(*self._link(source, target), one_way))
+        return self._inject(Partition, source=source, target=target, one_way=one_way)
 
     def delay(self, source: object, target: object, seconds: object, one_way: bool = False) -> Fault:
         """Hold each message on the link. With `one_way`, only messages from `source`."""
-        return self._inject(faults.Delay(*self._link(source, target), one_way, Duration.parse(seconds)))
+        return self._inject(Delay, source=source, target=target, seconds=seconds, one_way=one_way)
 
     def limit_bandwidth(self, source: object, target: object, bytes_per_second: object, one_way: bool = False) -> Fault:
-        rate = ByteRate.parse(bytes_per_second)
-        return self._inject(faults.BandwidthLimit(*self._link(source, target), one_way, rate))
+        """Let only so many bytes a second pass in each direction. With `one_way`, only from `source`."""
+        return self._inject(
+            LimitBandwidth, source=source, target=target, bytes_per_second=bytes_per_second, one_way=one_way
+        )
 
     def reset_connections(self, source: object, target: object) -> None:
         """Break the link's TCP connections, and the calls on them, once."""
-        self._change(self._owner.reset, faults.LinkFault(*self._link(source, target), one_way=False))
+        self._change(self._owner.reset, self._parse(LinkFault, source=source, target=target))
 
     def fail_rpc(
         self,
@@ -373,11 +383,11 @@ class Cluster:
         nth: int | None = None,
     ) -> Fault:
         """Fail requests that the task serves, before they reach it: the next `times`, the `nth`, or all."""
-        return self._inject(faults.RpcFailure.of(known_task(task, self._ends()), method, code, times, nth))
+        return self._inject(FailRpc, task=task, method=method, code=code, times=times, nth=nth)
 
     def heal(self) -> None:
         """Undo every network fault."""
-        self._undo(*(key for key, fault in self.state.faults.items() if isinstance(fault, faults.NetworkFault)))
+        self._undo(*(key for key, fault in self.state.faults.items() if fault.needs_proxy))
 
     def undo(self) -> None:
         """Undo every lasting fault."""
@@ -438,14 +448,10 @@ class Cluster:
     def _task(self, task: object) -> TaskName:
         return known_task(task, self.state.tasks)
 
-    def _ends(self) -> list[TaskName]:
+    def _parse(self, kind: type[Kind], **fields: object) -> Kind:
         state = self.state
         # The first client counts even before it connects, so that a fault can wait for it.
-        return list(dict.fromkeys([*state.tasks, *state.clients, TaskName("client:0")]))
-
-    def _link(self, source: object, target: object) -> tuple[tuple[TaskName, ...], tuple[TaskName, ...]]:
-        ends = self._ends()
-        return known_group(source, ends), known_group(target, ends)
+        return kind.parse(fields, state.tasks, [*state.clients, TaskName("client:0")])
 
     def _open_sessions(self) -> list[Session]:
         self._sessions.difference_update([session for session in list(self._sessions) if session.is_closed])
@@ -462,7 +468,8 @@ class Cluster:
             self._attachment.follow()
         return result
 
-    def _inject(self, fault: AnyFault) -> Fault:
+    def _inject(self, kind: type[FaultKind], **fields: object) -> Fault:
+        fault = self._parse(kind, **fields)
         # Random, since kernel labels made from it live on in processes that serve many clusters.
         handle = Fault(self._undo, secrets.randbits(48), fault)
         try:

@@ -4,13 +4,13 @@ import os
 from collections.abc import Callable
 from typing import Self
 
-from cluster.topology.faults import AnyFault
+from cluster.topology.fault_kind import FaultKind
 
 
 class Fault:
     """In force from the call that made it until `undo`, or the end of its `with`. Undoing twice is harmless."""
 
-    def __init__(self, undo: Callable[[int], None], fault_id: int, fault: AnyFault) -> None:
+    def __init__(self, undo: Callable[[int], None], fault_id: int, fault: FaultKind) -> None:
         self._undo = undo
         self._pid = os.getpid()
         self.id = fault_id

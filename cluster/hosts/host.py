@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
-from cluster.topology.faults import FunctionFailure
+from cluster.faults.function_failure import FunctionFailure
 from cluster.topology.fields import signal_name
 from cluster.topology.names import TaskName
 

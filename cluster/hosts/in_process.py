@@ -7,12 +7,12 @@ import signal
 from collections.abc import Mapping
 
 from cluster.errors import ConfigError, StartError
+from cluster.faults.function_failure import FunctionFailure
 from cluster.hosts.host import Notice, Notify, Preload, Server, TaskSpec
 from cluster.hosts.local import LocalHost
 from cluster.native.library import NativeError
 from cluster.native.server import start_server
 from cluster.native.settings import configure_this_process
-from cluster.topology.faults import FunctionFailure
 
 
 class InProcessHost(LocalHost):

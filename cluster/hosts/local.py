@@ -13,6 +13,7 @@ from multiprocessing.connection import Pipe
 from typing import Any
 
 from cluster.errors import ClusterError, StartError
+from cluster.faults.function_failure import FunctionFailure
 from cluster.hosts.fork.forker import Forker, hold_forkers, task_environment
 from cluster.hosts.host import START_SECONDS, Notice, Notify, Preload, Program, TaskSpec, describe_exit
 from cluster.hosts.picked_ports import picked_port_variables
@@ -20,7 +21,6 @@ from cluster.hosts.proxy_process import ProxyProcess
 from cluster.native.settings import server_variables
 from cluster.network.channels import await_answer
 from cluster.network.keeper import PortKeeper
-from cluster.topology.faults import FunctionFailure
 
 _REAP_SECONDS = 30.0
 _ARM_SECONDS = 10.0

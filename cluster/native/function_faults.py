@@ -16,9 +16,11 @@ from typing import Any
 
 from cluster import protos
 from cluster.errors import Code
+from cluster.faults.fail_graph_pass import FailGraphPass
+from cluster.faults.fail_kernel import FailKernel
+from cluster.faults.function_failure import FunctionFailure
 from cluster.native.abi import WORD, address_of, call, never_freed, word_at
 from cluster.native.library import NativeError, api, load, take_buffer
-from cluster.topology.faults import FunctionFailure, GraphPassFailure, KernelFailure
 from cluster.topology.names import TaskName, tasks_mentioned
 
 FAILING_KERNEL_OP = "Timestamp"
@@ -38,7 +40,7 @@ _SYMBOLS = {
     "return_ok": "_ZN10tensorflow6Device17MaybeRewriteGraphEPSt10unique_ptrINS_5GraphESt14default_deleteIS2_EE",
 }
 _lock = threading.Lock()
-_armed: dict[int, GraphPassFailure] = {}
+_armed: dict[int, FailGraphPass] = {}
 _lives: dict[int, set[int]] = {}
 
 
@@ -68,7 +70,7 @@ def _read_graph(options: int) -> protos.Proto:
     return protos.parse("GraphDef", take_buffer(buffer))
 
 
-def _fault_for(options: int) -> GraphPassFailure | None:
+def _fault_for(options: int) -> FailGraphPass | None:
     device = word_at(options + _DEVICE_OFFSET)
     here = tasks_mentioned(ctypes.string_at(word_at(_call("device_name", device))).decode()) if device else []
     for fault in list(_armed.values()):
@@ -115,7 +117,7 @@ def kernel_label(fault_id: int) -> str:
 _kernel_constructors: dict[int, Any] = {}
 
 
-def register_failing_kernel(fault_id: int, fault: KernelFailure) -> None:
+def register_failing_kernel(fault_id: int, fault: FailKernel) -> None:
     """A kernel that only a node with this fault's label gets. The client needs it too, to place that node."""
 
     def construct(construction: int) -> None:
@@ -134,9 +136,9 @@ def register_failing_kernel(fault_id: int, fault: KernelFailure) -> None:
 def arm(life: int, faults: Mapping[int, FunctionFailure]) -> None:
     """Make `faults` the ones in force for one server of this process."""
     for fault_id, fault in faults.items():
-        if isinstance(fault, KernelFailure):
+        if isinstance(fault, FailKernel):
             register_failing_kernel(fault_id, fault)
-    passes = {fault_id: fault for fault_id, fault in faults.items() if isinstance(fault, GraphPassFailure)}
+    passes = {fault_id: fault for fault_id, fault in faults.items() if isinstance(fault, FailGraphPass)}
     with _lock:
         earlier = _lives.pop(life, set())
         if passes:
@@ -166,7 +168,7 @@ def self_test() -> None:
             ret={"now": "clock:ts:0"},
         )
         context.add_function(function.SerializeToString())
-        arm(0, {0: GraphPassFailure(task, Code.DATA_LOSS, "self-test", node)})
+        arm(0, {0: FailGraphPass(task=task, code=Code.DATA_LOSS, message="self-test", node=node)})
         try:
             context.execute(name, "", (), (), 1)
             failed = False

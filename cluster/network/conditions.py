@@ -5,13 +5,12 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections import Counter
 from collections.abc import Mapping
 
 from cluster.errors import Code
 from cluster.network import messages
 from cluster.network.channels import BOOKKEEPER
-from cluster.topology.faults import MEMBERSHIP_METHODS, BandwidthLimit, Delay, NetworkFault, Partition, RpcFailure
+from cluster.topology.fault_kind import MEMBERSHIP_METHODS, FaultKind, Memory
 
 
 class RefusalError(Exception):
@@ -22,27 +21,25 @@ class RefusalError(Exception):
 
 class Conditions:
     def __init__(self) -> None:
-        self.faults: Mapping[int, NetworkFault] = {}
+        self.faults: Mapping[int, FaultKind] = {}
         self._changed = asyncio.Event()
-        self._seen: Counter[int] = Counter()
-        self._busy_until: dict[tuple[int, str | None, str | None], float] = {}
+        self._memories: dict[int, Memory] = {}
 
-    def replace(self, faults: Mapping[int, NetworkFault]) -> None:
+    def replace(self, faults: Mapping[int, FaultKind]) -> None:
         self.faults = faults
+        self._memories = {fault_id: self._memories.get(fault_id, {}) for fault_id in faults}
         changed, self._changed = self._changed, asyncio.Event()
         changed.set()
 
     def cut(self, caller: str | None, callee: str) -> RefusalError | None:
-        if any(isinstance(fault, Partition) and fault.covers(caller, callee) for fault in self.faults.values()):
+        """The error of calls on this link, if they are to fail."""
+        if any(fault.cuts(caller, callee) and not fault.is_silent for fault in self.faults.values()):
             return RefusalError(Code.UNAVAILABLE, f"{callee} is cut off from {caller}")
         return None
 
     async def defer_update(self, callee: str) -> None:
         """Our clients defer their updates under such a fault, but one in another process may just have begun."""
-        while any(
-            isinstance(fault, RpcFailure) and fault.task == callee and fault.matches("UpdateContext")
-            for fault in self.faults.values()
-        ):
+        while any(fault.may_fail(callee, "UpdateContext") for fault in self.faults.values()):
             await self._changed.wait()
 
     async def admit(self, caller: str | None, callee: str, method: str, request: bytes) -> None:
@@ -50,38 +47,37 @@ class Conditions:
         if caller == BOOKKEEPER:
             return
         if not (spared := is_spared(method, request)):
-            await self.carry(caller, callee, len(request))
-        while refusal := self.cut(caller, callee):
-            if not spared:
-                raise refusal
-            await self._changed.wait()
+            await self._carry(caller, callee, len(request))
+        await self._await_link(caller, callee, may_refuse=not spared)
         if messages.is_housekeeping(method, request):
             return
-        hit = None
-        for fault_id, fault in self.faults.items():
-            if isinstance(fault, RpcFailure) and fault.task == callee and fault.matches(method):
-                self._seen[fault_id] += 1
-                past_first = self._seen[fault_id] - fault.nth
-                if past_first >= 0 and (fault.times is None or past_first < fault.times):
-                    hit = hit or fault
-        if hit:
-            raise RefusalError(hit.code, f"{method} was made to fail [fail_rpc on {callee}]")
+        # All see the request, so that each keeps its own count.
+        refusals = [
+            fault.on_request(method, self._memories[fault_id])
+            for fault_id, fault in self.faults.items()
+            if fault.may_fail(callee, method)
+        ]
+        if refusal := next(filter(None, refusals), None):
+            raise RefusalError(*refusal)
 
-    async def carry(self, source: str | None, target: str | None, size: int) -> None:
+    async def answer(self, caller: str | None, callee: str, size: int) -> None:
+        """Hold one answer on its way back to `caller`."""
+        await self._carry(callee, caller, size)
+        await self._await_link(caller, callee, may_refuse=True)
+
+    async def _await_link(self, caller: str | None, callee: str, may_refuse: bool) -> None:
+        while any(fault.cuts(caller, callee) for fault in self.faults.values()):
+            if may_refuse and (refusal := self.cut(caller, callee)):
+                raise refusal
+            await self._changed.wait()
+
+    async def _carry(self, source: str | None, target: str | None, size: int) -> None:
         """Take as long as `size` bytes need on this link. Undoing a fault releases what it holds."""
         for fault_id, fault in self.faults.items():
-            if isinstance(fault, Delay) and fault.covers(source, target):
-                await self._hold(fault_id, time.monotonic() + fault.seconds)
-            elif isinstance(fault, BandwidthLimit) and fault.covers(source, target):
-                link = (fault_id, source, target)
-                start = max(time.monotonic(), self._busy_until.get(link, 0))
-                self._busy_until[link] = start + size / fault.bytes_per_second
-                await self._hold(fault_id, self._busy_until[link])
-
-    async def _hold(self, fault_id: int, until: float) -> None:
-        while fault_id in self.faults and (remaining := until - time.monotonic()) > 0:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), remaining)
+            until = time.monotonic() + fault.on_message(source, target, size, self._memories.get(fault_id, {}))
+            while fault_id in self.faults and (remaining := until - time.monotonic()) > 0:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._changed.wait(), remaining)
 
 
 def is_spared(method: str, request: bytes) -> bool:

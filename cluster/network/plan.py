@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from cluster.topology.faults import NetworkFault
+from cluster.topology.fault_kind import FaultKind
 from cluster.topology.names import TaskName
 
 
@@ -30,7 +30,7 @@ class ProxyPlan:
     """Routes are keyed by the address that the cluster advertises, on which the proxy listens."""
 
     routes: Mapping[str, Destination] = field(default_factory=dict)
-    faults: Mapping[int, NetworkFault] = field(default_factory=dict)
+    faults: Mapping[int, FaultKind] = field(default_factory=dict)
 
 
 class Identity(NamedTuple):

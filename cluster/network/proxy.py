@@ -25,7 +25,7 @@ from cluster.network.conditions import Conditions, RefusalError, is_spared
 from cluster.network.guard.handover import offer_accepts
 from cluster.network.plan import TLS_NAME, Destination, Identity, ProxyPlan
 from cluster.network.sockets import sever
-from cluster.topology.faults import LinkFault
+from cluster.topology.fault_kind import LinkFault
 
 _ADDRESS_KEY, _CALLER_KEY = "tfcluster-address", "tfcluster-caller"
 _NO_DEADLINE_SECONDS = 1e9
@@ -204,7 +204,7 @@ class Proxy:
 
     async def _carry_back(self, relay: _Relay, response: bytes) -> None:
         if self._conditions.faults and not (relay.route.gateway or relay.is_spared):
-            await self._conditions.carry(relay.route.task, relay.caller, len(response))
+            await self._conditions.answer(relay.caller, relay.route.task, len(response))
 
     def _channel(self, route: Destination) -> Any:
         if (destination := _channel_key(route)) not in self._channels:

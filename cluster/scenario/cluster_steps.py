@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import msgspec
 
 from cluster.control.cluster import Cluster
 from cluster.control.fault import Fault
 from cluster.control.task import Task
-from cluster.errors import Code, ConfigError, unknown
+from cluster.errors import ConfigError, unknown
 from cluster.scenario.step import Group, Name, Place, Step
-from cluster.topology import faults
-from cluster.topology.fields import ByteRate, Duration, Signal, signal_name
-from cluster.topology.names import TaskName, known_group, known_task
+from cluster.topology.fault_kind import FaultKind, LinkFault
+from cluster.topology.fields import Signal, fields_of, signal_name
+from cluster.topology.names import TaskGroup, TaskName, known_task
 from cluster.topology.state import KillOutcome
 
 if TYPE_CHECKING:
@@ -21,16 +22,18 @@ if TYPE_CHECKING:
 
 
 class ClusterStep(Step, frozen=True):
+    # The command's help for each field that has a default.
+    help: ClassVar[Mapping[str, str]] = {}
+
+    def arguments(self) -> dict[str, Any]:
+        return {key: value for key, value in msgspec.structs.asdict(self).items() if key != "name"}
+
     def apply(self, cluster: Cluster) -> Any:
-        fields = msgspec.structs.asdict(self)
-        fields.pop("name", None)
-        return getattr(cluster, self.verb())(**fields)
+        return getattr(cluster, self.verb())(**self.arguments())
 
     def check(self, stage: Stage) -> None:
-        if isinstance(task := getattr(self, "task", None), Place) and not self.needs_proxy:
+        if isinstance(task := getattr(self, "task", None), Place):
             known_task(task, stage.roster.current)
-        if name := getattr(self, "name", None):
-            stage.faults[name] = []
 
     def run(self, stage: Stage) -> str | None:
         result = self.apply(stage.cluster)
@@ -76,6 +79,8 @@ class Restart(ClusterStep, frozen=True):
 class Kill(ClusterStep, frozen=True):
     """Kill a task, with SIGKILL or another signal."""
 
+    help: ClassVar[Mapping[str, str]] = {"signal": "By name or number. Default: KILL."}
+
     task: Place
     signal: Signal = Signal(9)
 
@@ -85,39 +90,15 @@ class Kill(ClusterStep, frozen=True):
         return f"{self.task} was already dead" if result is KillOutcome.ALREADY_DEAD else None
 
 
-class Pause(ClusterStep, frozen=True):
-    """Freeze a task's process."""
-
-    task: Place
-    name: Name | None = None
-
-    def check(self, stage: Stage) -> None:
-        super().check(stage)
-        if stage.config.in_process:
-            raise ConfigError(faults.CANNOT_PAUSE)
-
-
 class Resume(ClusterStep, frozen=True):
     """Let a paused task run again."""
 
     task: Place
 
 
-class FailGraphPass(ClusterStep, frozen=True):
-    """Make a graph optimization pass in a task fail for functions that place a node there."""
+class ResetConnections(ClusterStep, frozen=True):
+    """Break the connections between two tasks, jobs or groups, once."""
 
-    task: Place
-    code: Code = Code.INTERNAL
-    message: str = "injected failure"
-    node: str | None = None
-    name: Name | None = None
-
-
-class FailKernel(FailGraphPass, frozen=True):
-    """Make a task fail to build the kernels of functions that place a node there."""
-
-
-class LinkStep(ClusterStep, frozen=True):
     shorthand: ClassVar[int] = 2
     needs_proxy: ClassVar[bool] = True
 
@@ -125,53 +106,37 @@ class LinkStep(ClusterStep, frozen=True):
     target: Group
 
     def check(self, stage: Stage) -> None:
-        super().check(stage)
-        source, target = (known_group(end, stage.roster.known) for end in (self.source, self.target))
-        faults.LinkFault(source, target, one_way=False)
+        LinkFault.parse(self.arguments(), stage.roster.current, stage.roster.known)
 
 
-class Partition(LinkStep, frozen=True):
-    """Fail the calls between two tasks, jobs or groups."""
+class FaultStep(ClusterStep, frozen=True):
+    """The step of a lasting fault, with the fault's fields and a `name` by which to undo it."""
 
-    one_way: bool = False
-    name: Name | None = None
-
-
-class Delay(LinkStep, frozen=True):
-    """Hold each message between two tasks, jobs or groups."""
-
-    seconds: Duration
-    one_way: bool = False
-    name: Name | None = None
-
-
-class LimitBandwidth(LinkStep, frozen=True):
-    """Limit the bytes a second between two tasks, jobs or groups."""
-
-    bytes_per_second: ByteRate
-    one_way: bool = False
-    name: Name | None = None
-
-
-class ResetConnections(LinkStep, frozen=True):
-    """Break the connections between two tasks, jobs or groups, once."""
-
-
-class FailRpc(ClusterStep, frozen=True):
-    """Fail requests that a task serves: the next few, the nth, or all."""
-
-    needs_proxy: ClassVar[bool] = True
-
-    task: Place
-    method: str | None = None
-    code: Code = Code.UNAVAILABLE
-    times: int | None = None
-    nth: int | None = None
-    name: Name | None = None
+    kind: ClassVar[type[FaultKind]]
 
     def check(self, stage: Stage) -> None:
-        super().check(stage)
-        faults.RpcFailure.of(TaskName.parse(self.task), self.method, self.code, self.times, self.nth)
+        fault = self.kind.parse(self.arguments(), stage.roster.current, stage.roster.known)
+        fault.check_config(stage.config.in_process)
+        if name := getattr(self, "name", None):
+            stage.faults[name] = []
+
+
+def _step_of(kind: type[FaultKind]) -> type[ClusterStep]:
+    as_typed = {TaskName: Place, TaskGroup: Group}
+    required = [(key, as_typed.get(field.type, field.type)) for key, field in fields_of(kind).items() if field.required]
+    optional = [(key, field.type, field.default) for key, field in fields_of(kind).items() if not field.required]
+    # In a step that is written as a list, the name has its place right after `one_way`.
+    optional.insert(1 if issubclass(kind, LinkFault) else len(optional), ("name", Name | None, None))
+    namespace = {
+        "__doc__": kind.__doc__,
+        "kind": kind,
+        "help": {key: text for base in reversed(kind.__mro__) for key, text in vars(base).get("help", {}).items()},
+        "needs_proxy": kind.needs_proxy,
+        "shorthand": 2 if issubclass(kind, LinkFault) else 1,
+    }
+    name = kind.verb.title().replace("_", "")
+    step = msgspec.defstruct(name, [*required, *optional], bases=(FaultStep,), namespace=namespace, frozen=True)
+    return cast(type[ClusterStep], step)
 
 
 class Heal(ClusterStep, frozen=True):
@@ -195,6 +160,6 @@ class Undo(ClusterStep, frozen=True):
 
 
 CLUSTER_STEPS: tuple[type[ClusterStep], ...] = (
-    *(Add, Remove, Replace, Restart, Kill, Pause, Resume, FailGraphPass, FailKernel),
-    *(Partition, Delay, LimitBandwidth, ResetConnections, FailRpc, Heal, Undo),
+    *(Add, Remove, Replace, Restart, Kill, Resume, ResetConnections, Heal, Undo),
+    *map(_step_of, FaultKind.kinds()),
 )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from cluster.errors import ConfigError, unknown
@@ -40,6 +40,16 @@ class TaskName(str):
     @property
     def path(self) -> str:
         return f"/job:{self.job}/replica:0/task:{self.number}"
+
+
+class TaskGroup(tuple[TaskName, ...]):
+    """The tasks at one end of a link."""
+
+    __slots__ = ()
+
+    @classmethod
+    def parse(cls, tasks: Iterable[object]) -> TaskGroup:
+        return cls(map(TaskName.parse, tasks))
 
 
 class Device(NamedTuple):

@@ -6,7 +6,7 @@ import enum
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from cluster.topology.faults import MEMBERSHIP_METHODS, AnyFault, Partition, RpcFailure
+from cluster.topology.fault_kind import MEMBERSHIP_METHODS, FaultKind
 from cluster.topology.names import TaskName
 
 STOPPED_WITH_CLUSTER = "was stopped with its cluster"
@@ -55,7 +55,7 @@ class ClusterState:
     version: int = 0
     tasks: Mapping[TaskName, TaskStatus] = field(default_factory=dict)
     clients: tuple[TaskName, ...] = ()
-    faults: Mapping[int, AnyFault] = field(default_factory=dict)
+    faults: Mapping[int, FaultKind] = field(default_factory=dict)
     # How each life ended that is no longer in `tasks`.
     superseded: Mapping[int, TaskStatus] = field(default_factory=dict)
     removed: frozenset[TaskName] = frozenset()
@@ -74,7 +74,10 @@ class ClusterState:
         return not self.faults and task in self.tasks and self.tasks[task].state is State.RUNNING
 
     def is_cut(self, caller: TaskName, callee: TaskName) -> bool:
-        return any(isinstance(fault, Partition) and fault.covers(caller, callee) for fault in self.faults.values())
+        return any(fault.cuts(caller, callee) for fault in self.faults.values())
+
+    def may_fail(self, callee: TaskName, method: str) -> bool:
+        return any(fault.may_fail(callee, method) for fault in self.faults.values())
 
     def update_obstacle(self, client: TaskName, name: TaskName) -> str | None:
         """Why a cluster update from `client` would not get through to a live task."""
@@ -82,9 +85,9 @@ class ClusterState:
             return f"{name} is paused"
         if self.is_cut(client, name):
             return f"{name} is cut off from {client}"
-        for fault in self.faults.values():
-            if isinstance(fault, RpcFailure) and fault.task == name and fault.method in MEMBERSHIP_METHODS:
-                return f"{name} is set to fail {fault.method}"
+        for method in MEMBERSHIP_METHODS:
+            if self.may_fail(name, method):
+                return f"{name} is set to fail {method}"
         return None
 
     def trouble(self, names: Collection[TaskName], client: TaskName) -> tuple[TaskName, str] | None:

@@ -9,12 +9,14 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from cluster import protos
 from cluster.errors import CallError
+from cluster.faults.fail_kernel import FailKernel
+from cluster.faults.function_failure import FunctionFailure
 from cluster.native.dtypes import DType
 from cluster.native.function_faults import FAILING_KERNEL_OP, kernel_label, register_failing_kernel
 from cluster.native.ops import argument_types, effects, op_def
 from cluster.native.shapes import Spec
 from cluster.protos import Proto
-from cluster.topology.faults import AnyFault, FunctionFailure, KernelFailure
+from cluster.topology.fault_kind import FaultKind
 from cluster.topology.names import Device, TaskName, tasks_mentioned
 
 _serial_numbers = itertools.count()
@@ -138,7 +140,7 @@ class FunctionGraph:
         return self._unpacked[layout, caller]
 
     def under_faults(
-        self, faults: Mapping[int, AnyFault], caller: TaskName, input_tasks: Sequence[TaskName | None]
+        self, faults: Mapping[int, FaultKind], caller: TaskName, input_tasks: Sequence[TaskName | None]
     ) -> FunctionGraph:
         """The function in a form that meets the first fault that applies to it, else itself.
 
@@ -172,7 +174,7 @@ class FunctionGraph:
     def _with_fault(self, position: int, fault_id: int, fault: FunctionFailure) -> FunctionGraph:
         main, library = _copy(self.main), list(self.library.values())
         node, device = main.node_def[position], Device(fault.task).path
-        if isinstance(fault, KernelFailure):
+        if isinstance(fault, FailKernel):
             register_failing_kernel(fault_id, fault)
             failing = main.node_def.add(name=f"{node.name}/fail_kernel", op=FAILING_KERNEL_OP, device=device)
             failing.attr["_kernel"].s = kernel_label(fault_id).encode()

@@ -8,7 +8,6 @@ from cluster.client.calls.scheduler import Call
 from cluster.client.transport.connection import Connection
 from cluster.errors import CallError, Code, RemoteError, unknown
 from cluster.native.library import NativeError
-from cluster.topology.faults import RpcFailure
 from cluster.topology.names import TaskName, tasks_mentioned
 from cluster.topology.state import ClusterState, State, TaskStatus
 
@@ -73,7 +72,8 @@ def is_unexplained(call: Call, error: NativeError, state: ClusterState, client: 
         error.code is Code.UNAVAILABLE
         and not (state.trouble(call.tasks, client) or _ended_during(call, state) or state.stopped)
         and not _INJECTED.search(str(error))
-        and not any(isinstance(fault, RpcFailure) for fault in state.faults.values())
+        # A transfer that was made to fail may be reported without its message.
+        and not any(state.may_fail(task, "RecvTensor") for task in (client, *call.tasks))
     )
 
 

@@ -13,7 +13,7 @@ from cluster.errors import ClusterError, StartError
 from cluster.network.plan import Destination, ProxyPlan
 from cluster.network.sockets import sever_calls_to
 from cluster.topology.config import LOOPBACK, Address, ClusterConfig, Network
-from cluster.topology.faults import LinkFault, NetworkFault
+from cluster.topology.fault_kind import FaultKind, LinkFault
 
 _LISTEN_ATTEMPTS = 20
 _REFUSE_SECONDS = 0.2
@@ -27,7 +27,7 @@ class Fabric:
             bool(config.hosts or config.slurm) and not self.is_exposed
         )
         self._routes: dict[str, tuple[Site, Destination]] = {}
-        self._faults: Mapping[int, NetworkFault] = {}
+        self._faults: Mapping[int, FaultKind] = {}
         self._gateways: dict[Site, str] = {}
         self._lock = threading.RLock()
         self._unreachable: frozenset[str] = frozenset()
@@ -112,7 +112,7 @@ class Fabric:
         while not self._closed.wait(_REFUSE_SECONDS):
             sever_calls_to(self._unreachable)
 
-    def impose(self, faults: Mapping[int, NetworkFault]) -> None:
+    def impose(self, faults: Mapping[int, FaultKind]) -> None:
         with self._lock:
             self._faults = faults
             self._publish()

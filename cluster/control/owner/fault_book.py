@@ -1,22 +1,15 @@
-"""Which faults are in force, and putting each into effect where it belongs."""
+"""Which faults are in force, and the means by which they take effect."""
 
 from __future__ import annotations
 
 import signal
 
 from cluster.control.owner.state_store import StateStore
-from cluster.control.owner.supervisor import Slot, Supervisor
-from cluster.errors import ClusterError, Code, ConfigError, RemoteError
+from cluster.control.owner.supervisor import Supervisor
+from cluster.errors import ClusterError, ConfigError
 from cluster.events import FaultEvent, History
-from cluster.topology.faults import (
-    CANNOT_PAUSE,
-    AnyFault,
-    FunctionFailure,
-    GraphPassFailure,
-    NetworkFault,
-    Pause,
-    TaskFault,
-)
+from cluster.faults.function_failure import FunctionFailure
+from cluster.topology.fault_kind import FaultKind
 from cluster.topology.names import TaskName, known_task
 from cluster.topology.state import State
 
@@ -30,9 +23,9 @@ class FaultBook:
         self._store = store
         self._history = history
         self._in_process = in_process
-        supervisor.on_unpaused = self.forget_pauses
+        supervisor.on_unpaused = self._forget_those_of_the_process
 
-    def inject(self, fault_id: int, fault: AnyFault) -> None:
+    def inject(self, fault_id: int, fault: FaultKind) -> None:
         self._check(fault)
         self._set(fault_id, fault, active=True)
         try:
@@ -48,33 +41,21 @@ class FaultBook:
             self._set(fault_id, fault, active=False)
             self._enforce(fault)
 
-    def forget_pauses(self, task: TaskName) -> None:
-        """A pause ends with the process. Other faults belong to the task's name, and outlive it."""
+    def _forget_those_of_the_process(self, task: TaskName) -> None:
         for fault_id, fault in self._store.state.faults.items():
-            if fault == Pause(task):
+            if fault.ends_with_process and task in fault.tasks:
                 self._set(fault_id, fault, active=False)
 
-    def _check(self, fault: AnyFault) -> None:
-        if isinstance(fault, NetworkFault) and not self._supervisor.fabric.is_proxied:
+    def _check(self, fault: FaultKind) -> None:
+        if not fault.needs_proxy:
+            for task in fault.tasks:
+                known_task(task, self._supervisor.slots)
+        elif not self._supervisor.fabric.is_proxied:
             raise ConfigError(NEEDS_PROXY)
-        if isinstance(fault, Pause | FunctionFailure):
-            known_task(fault.task, self._supervisor.slots)
-        if isinstance(fault, Pause):
-            if self._in_process:
-                raise ConfigError(CANNOT_PAUSE)
-            if (task := self._supervisor.slots[fault.task].life.task).state is State.DEAD:
-                raise RemoteError(f"{task.name} cannot be paused: it {task.ending}.", Code.UNAVAILABLE, task.name)
-        if isinstance(fault, FunctionFailure) and self._supervisor.slots[fault.task].launch:
-            raise ConfigError(f"{fault.task} runs a program; only a plain server takes this fault")
-        if isinstance(fault, GraphPassFailure) and (
-            obstacle := self._supervisor.slots[fault.task].site.host.graph_pass_obstacle()
-        ):
-            raise ClusterError(
-                f"fail_graph_pass does not work with this TensorFlow build (its self-test failed: {obstacle}). "
-                "fail_kernel fails the same functions in the same task, a step later."
-            )
+        fault.check_config(self._in_process)
+        fault.check(self)
 
-    def _set(self, fault_id: int, fault: AnyFault, active: bool) -> None:
+    def _set(self, fault_id: int, fault: FaultKind, active: bool) -> None:
         with self._store.changed:
             faults = self._store.state.faults
             # The end of a paused task lifts its pause from another thread.
@@ -84,28 +65,48 @@ class FaultBook:
             self._store.publish(faults=others | {fault_id: fault} if active else others)
             self._history.note(FaultEvent(fault_id=fault_id, description=str(fault), tasks=fault.tasks, active=active))
 
-    def _enforce(self, changed: AnyFault) -> None:
-        faults = self._store.state.faults
-        if isinstance(changed, NetworkFault):
-            self._supervisor.fabric.impose({key: f for key, f in faults.items() if isinstance(f, NetworkFault)})
-        elif isinstance(changed, TaskFault) and (slot := self._supervisor.slots.get(changed.task)):
-            self.hold(slot, changed in faults.values()) if isinstance(changed, Pause) else self.arm(slot, always=True)
+    def _enforce(self, fault: FaultKind) -> None:
+        # It is still in force if an equal one is.
+        fault.enforce(self, fault in self._store.state.faults.values())
 
-    def hold(self, slot: Slot, paused: bool) -> None:
+    def rearm(self, task: TaskName) -> None:
+        """For a task that has just started or resumed."""
+        if self._function_faults(task):
+            self.arm(task)
+
+    def _function_faults(self, task: TaskName) -> dict[int, FunctionFailure]:
+        faults = self._store.state.faults.items()
+        return {key: fault for key, fault in faults if isinstance(fault, FunctionFailure) and fault.task == task}
+
+    # The `Means` of faults
+
+    def ending_of(self, task: TaskName) -> str | None:
+        status = self._supervisor.slots[task].life.task
+        return status.ending if status.state is State.DEAD else None
+
+    def runs_program(self, task: TaskName) -> bool:
+        return bool(self._supervisor.slots[task].launch)
+
+    def graph_pass_obstacle(self, task: TaskName) -> str | None:
+        return self._supervisor.slots[task].site.host.graph_pass_obstacle()
+
+    def hold(self, task: TaskName, paused: bool) -> None:
+        if not (slot := self._supervisor.slots.get(task)):
+            return
         life, wanted = slot.life, State.PAUSED if paused else State.RUNNING
         if not life.is_over and life.task.state is not wanted:
             slot.site.host.signal(life.task.life, signal.SIGSTOP if paused else signal.SIGCONT)
             if not self._store.wait_for(lambda: life.is_over or life.task.state is wanted, _SIGNAL_SECONDS):
-                raise ClusterError(f"{slot.name} is not {wanted} after {_SIGNAL_SECONDS:g} s")
+                raise ClusterError(f"{task} is not {wanted} after {_SIGNAL_SECONDS:g} s")
             if not paused:
-                self.arm(slot)
+                self.rearm(task)
 
-    def arm(self, slot: Slot, always: bool = False) -> None:
-        faults = {
-            fault_id: fault
-            for fault_id, fault in self._store.state.faults.items()
-            if isinstance(fault, FunctionFailure) and fault.task == slot.name
-        }
-        task = slot.life.task
-        if (faults or always) and not (slot.life.is_over or task.is_program):
-            slot.site.host.arm(task.life, faults, task.state is State.RUNNING)
+    def arm(self, task: TaskName) -> None:
+        slot = self._supervisor.slots.get(task)
+        if slot and not (slot.life.is_over or slot.life.task.is_program):
+            status = slot.life.task
+            slot.site.host.arm(status.life, self._function_faults(task), status.state is State.RUNNING)
+
+    def inform_proxies(self) -> None:
+        faults = self._store.state.faults.items()
+        self._supervisor.fabric.impose({key: fault for key, fault in faults if fault.needs_proxy})

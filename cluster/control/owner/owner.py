@@ -18,7 +18,7 @@ from cluster.errors import ClusterError, Code, ConfigError, RemoteError
 from cluster.events import Event, FaultEvent, History, TaskEvent
 from cluster.network.plan import Destination
 from cluster.topology.config import MAX_TASKS, Address, ClusterConfig, Job, Tasks
-from cluster.topology.faults import AnyFault, LinkFault
+from cluster.topology.fault_kind import FaultKind, LinkFault
 from cluster.topology.fields import signal_name
 from cluster.topology.names import TaskName, known_task
 from cluster.topology.numbering import Numbering, client_name
@@ -169,11 +169,11 @@ class Owner:
         self.supervisor.start(slots)
         try:
             for slot in slots:
-                self.faults.arm(slot)
+                self.faults.rearm(slot.name)
         finally:
             self.supervisor.publish(fate)
 
-    def inject(self, fault_id: int, fault: AnyFault) -> None:
+    def inject(self, fault_id: int, fault: FaultKind) -> None:
         with self.changing():
             self.faults.inject(fault_id, fault)
 
@@ -185,7 +185,7 @@ class Owner:
 
     def resume(self, task: TaskName) -> None:
         with self.changing():
-            self.faults.hold(self._slot(task), paused=False)
+            self.faults.hold(self._slot(task).name, paused=False)
 
     def reset(self, link: LinkFault) -> None:
         with self.changing():

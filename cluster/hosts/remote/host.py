@@ -14,11 +14,11 @@ from concurrent.futures import Future
 from typing import Any, BinaryIO
 
 from cluster.errors import StartError
+from cluster.faults.function_failure import FunctionFailure
 from cluster.hosts.host import Notice, Notify, Preload, TaskSpec
 from cluster.hosts.remote.lines import BEAT_SECONDS, Wire
 from cluster.installation import versions
 from cluster.spawn import StderrFile
-from cluster.topology.faults import FunctionFailure
 
 CONNECT_SECONDS = 30.0
 SILENCE_SECONDS = 6.0

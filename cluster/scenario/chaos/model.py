@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from cluster.errors import RemoteError
+from cluster.faults.delay import Delay
+from cluster.faults.pause import Pause
 from cluster.scenario.chaos.script import CLIENT, Action
-from cluster.topology.faults import Delay, Pause
 from cluster.topology.names import TaskName
 from cluster.topology.state import ClusterState, State
 
