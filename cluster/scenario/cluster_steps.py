@@ -161,5 +161,5 @@ class Undo(ClusterStep, frozen=True):
 
 CLUSTER_STEPS: tuple[type[ClusterStep], ...] = (
     *(Add, Remove, Replace, Restart, Kill, Resume, ResetConnections, Heal, Undo),
-    *map(_step_of, FaultKind.kinds()),
+    *sorted(map(_step_of, FaultKind.kinds()), key=lambda step: step.verb()),
 )
