@@ -83,6 +83,6 @@ def test_a_workload_reports_a_crashed_task(start, tmp_path):
 
 def test_a_workload_sees_a_wrong_value(start, monkeypatch):
     workload, to = _Workload(start({"worker": 2}), "w"), Tensor.to
-    monkeypatch.setattr(Tensor, "to", lambda self, task: to(self.client.op("Neg", self), task))
+    monkeypatch.setattr(Tensor, "to", lambda self, task: to(workload._client.op("Neg", self), task))
     workload.work(random.Random(1))
     assert "a copy gave [" in workload.violations[0]

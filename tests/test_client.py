@@ -11,6 +11,7 @@ from support import CONFIGS, MM, M, dequeue, eventually, keeps_no_memory, new_qu
 
 import cluster
 from cluster import CallError, ConfigError
+from cluster.client.client import session_of
 
 NUMBERS = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
 NUMBERS += ["float16", "float32", "float64", "complex64", "complex128", "bool"]
@@ -26,7 +27,7 @@ def running(tf_cluster_factory):
 def client(running, asynchronous):
     connected = running.connect(asynchronous=asynchronous)
     yield connected
-    connected.session.close()
+    session_of(connected).close()
 
 
 def test_result_is_on_the_task_named(running, client):
@@ -226,7 +227,7 @@ def test_blocked_thread_is_freed_by_another(client):
     queue = new_queue(client, "worker:0").wait()
     with ThreadPoolExecutor(4) as pool:
         takers = [pool.submit(lambda: dequeue(client, queue).numpy()) for _ in range(4)]
-        assert eventually(lambda: sum(call.blocks for call in client.session.scheduler.snapshot()) == 4)
+        assert eventually(lambda: sum(call.blocks for call in session_of(client).scheduler.snapshot()) == 4)
         for number in range(4):
             client.op("QueueEnqueueV2", queue, float(number))
         assert sorted(taker.result() for taker in takers) == [0, 1, 2, 3]

@@ -1,4 +1,4 @@
-"""With no fault in force ops go over a courier, and otherwise through TensorFlow's client. Nobody may see a difference."""
+"""Ops go over a courier, or through TensorFlow's client. Nobody may see a difference."""
 
 import contextlib
 import gc
@@ -18,8 +18,10 @@ from hypothesis.extra import numpy as arrays
 from support import MM, M, dequeue, eventually, new_queue, python, raises
 
 from cluster import RemoteError, protos
-from cluster.client.transport import chunked, requests, transfer
+from cluster.client.client import session_of
+from cluster.client.transport import chunked, requests, route
 from cluster.client.transport import courier as couriers
+from cluster.client.values.node import Result, node_of
 from cluster.native import addresses
 from cluster.native.addresses import TensorId
 from cluster.native.dtypes import DType
@@ -44,7 +46,8 @@ def client(running):
 
 
 def courier_to(client, task):
-    return client.session.connection.courier(client.session.view.state(), TaskName(task))
+    session = session_of(client)
+    return session.connection.courier(TaskName(task), session.view.state().tasks[task].life)
 
 
 @pytest.fixture
@@ -68,7 +71,7 @@ def is_held(courier, address, dtype=DType.float32):
 
 
 def address_of(tensor):
-    return tensor.value.handle.address(tensor.client.session.connection.context.pointer)
+    return node_of(tensor).value.handle.address(node_of(tensor).session.connection.context.pointer)
 
 
 def test_an_op_its_literals_its_fetch_and_earlier_frees_are_one_request(client, sent):
@@ -102,7 +105,7 @@ OPERANDS = arrays.arrays(
 
 @settings(max_examples=200)
 @given(st.sampled_from(OPS), OPERANDS, OPERANDS, st.sampled_from(["worker:0", "worker:1", None]))
-def test_results_and_errors_match_those_of_tensorflows_client(running, client, op_type, first, second, home):
+def test_results_and_errors_match_those_of_tensorflows_client(client, op_type, first, second, home):
     def outcome(operands):
         try:
             results = client.op(op_type, *operands, task="worker:0")
@@ -112,12 +115,34 @@ def test_results_and_errors_match_those_of_tensorflows_client(running, client, o
         return [(result.device, result.dtype, result.shape, result.numpy().tobytes()) for result in results]
 
     linked = [client.tensor(value, home) for value in (first, second)]
-    with running.pause("bystander:0"):
-        assert not courier_to(client, "worker:0")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(session_of(client).connection, "courier", lambda *_: None)
         native = [client.tensor(value, home) for value in (first, second)]
         wanted = outcome(native)
         assert outcome(linked) == wanted
     assert outcome(linked) == outcome(native) == wanted
+
+
+def test_a_fault_changes_the_route_only_where_it_names_a_request(start, monkeypatch):
+    cluster = start({"worker": 2}, network="proxied")
+    client, sent = cluster.connect(), []
+    courier = courier_to(client, "worker:0")
+    monkeypatch.setattr(courier, "_send", lambda items, send=courier._send: sent.append(items) or send(items))
+    for fault, requests_by_courier in (
+        (contextlib.nullcontext, 1),
+        (lambda: cluster.pause("worker:1"), 1),
+        (lambda: cluster.fail_rpc("worker:1", "RecvTensor"), 1),
+        # Under a fault on its task, a value is fetched anew.
+        (lambda: cluster.partition("worker:0", "worker:1"), 2),
+        (lambda: cluster.delay("client:0", "worker:0", "1ms"), 2),
+        (lambda: cluster.fail_rpc("worker:0", nth=99), 2),
+    ):
+        with fault():
+            sent.clear()
+            assert client.op("Neg", 1.0, task="worker:0").numpy() == -1
+            assert len(sent) == requests_by_courier
+    with cluster.fail_rpc("worker:0", "RecvTensor"), raises("UNAVAILABLE", match="RecvTensor was made to fail"):
+        client.op("Neg", 1.0, task="worker:0").numpy()
 
 
 def test_functions_take_and_give_tensors_of_couriers(running, client):
@@ -154,9 +179,8 @@ def test_a_value_that_came_early_does_not_hide_a_fault(start):
         early.pop().numpy()
 
 
-def test_calls_to_a_task_that_freezes_unannounced_time_out_and_can_be_cancelled(running, client, monkeypatch):
+def test_calls_to_a_task_that_freezes_unannounced_time_out_and_can_be_cancelled(running, client):
     tensor, pid = client.tensor(1.0, "worker:0"), running.tasks["worker:0"].pid
-    monkeypatch.setattr(type(running.state), "is_calm_for", lambda *_: True)
     os.kill(pid, signal.SIGSTOP)
     try:
         assert eventually(lambda: running.tasks["worker:0"].state == "paused")
@@ -195,11 +219,11 @@ def test_dropped_tensors_are_freed_whatever_comes_next(running, client):
 
 def test_a_send_that_fails_leaves_no_receiver_waiting(client):
     tensor, courier = client.tensor(1.0, "worker:0"), courier_to(client, "worker:0")
-    lost = tensor.value._replace(handle=couriers._CourierHandle(courier, TensorId(-(2**31), 0), DType.float32))
+    lost = node_of(tensor).value._replace(handle=couriers._CourierHandle(courier, TensorId(-(2**31), 0), DType.float32))
     # More often than the receiver has threads for requests.
     for _ in range(max(40, 2 * os.cpu_count())):
         with raises("INVALID_ARGUMENT"):
-            type(tensor)(tensor.engine, DType.float32, lost.device, lost).to("worker:1")
+            type(tensor)(tensor._dispatcher, Result.of(session_of(client), lost)).to("worker:1")
     assert tensor.to("worker:1").numpy() == 1
 
 
@@ -218,7 +242,7 @@ def test_couriers_end_with_their_tasks(start):
         cluster.restart("worker:0")
         assert client.op("Neg", 1, task="worker:0").numpy() == -1
         counts.append(psutil.Process().num_fds())
-    assert len(client.session.connection.couriers) == 1
+    assert len(session_of(client).connection.couriers) == 1
     assert counts[-1] < counts[1] + 8
 
 
@@ -254,13 +278,14 @@ def test_a_process_with_couriers_can_fork_and_both_sides_can_use_grpc():
 def test_a_build_without_the_private_calls_does_the_same_work():
     python("""
         from cluster import Cluster
+        from cluster.client.client import session_of
         from cluster.native import abi
 
         abi._CHECKED_VERSIONS = ()
         with Cluster({"worker": 2}, in_process=True) as c:
             client = c.connect()
             assert client.op("Neg", client.variable(2.0, "worker:0"), task="worker:1").numpy() == -2
-            assert not client.session.connection.couriers
+            assert not session_of(client).connection.couriers
     """)
 
 
@@ -393,7 +418,7 @@ def test_tensors_that_live_until_python_ends_go_in_silence():
 def test_copies_and_downloads_in_pieces_are_exact(client, sent, monkeypatch, dtype, shape):
     for name in ("_DOWNLOAD_FROM_BYTES", "_COPY_FROM_BYTES", "_PIECE_BYTES"):
         monkeypatch.setattr(chunked, name, 2**16 * dtype.numpy.itemsize * (1 if name == "_PIECE_BYTES" else 2))
-    monkeypatch.setattr(transfer, "_INLINE_BYTES", 0)
+    monkeypatch.setattr(route, "INLINE_BYTES", 0)
     size = math.prod(shape) * dtype.numpy.itemsize
     bits = np.random.default_rng(1).integers(2 if dtype is DType.bool else 256, size=size, dtype="u1")
     copied = client.tensor(bits.view(dtype.numpy).reshape(shape), "worker:1").to("worker:0")

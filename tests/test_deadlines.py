@@ -9,6 +9,7 @@ import pytest
 from support import dequeue, new_queue, raises
 
 from cluster import RemoteError
+from cluster.client.client import session_of
 
 FAULTS = {
     "pause": (lambda c: c.pause("ps:0"), "DEADLINE_EXCEEDED", "ps:0 is paused"),
@@ -53,7 +54,7 @@ def world(cluster, asynchronous):
         tensor=variable.read().wait(),
         other=client.variable(1, "worker:0"),
     )
-    client.session.close()
+    session_of(client).close()
     cluster.undo()
     if cluster.tasks["ps:0"].state == "dead":
         cluster.restart("ps:0")

@@ -13,6 +13,7 @@ from outsider import FIXED_PORTS, OPEN_PORT, is_served
 from support import ROOT, cli, eventually, port_of, python, run, up, write
 
 from cluster import Cluster, ProgramError, launch
+from cluster.client.client import session_of
 from cluster.network.guard import port_filter
 
 MODES = ["processes", "in-process", "proxied", "programs", "commands", "exec"]
@@ -51,7 +52,7 @@ def test_trusted_opens_up(who):
 
 def test_closed_client_serves_nobody(start):
     client = start().connect()
-    port = client.session.connection.server_def.port
+    port = session_of(client).connection.server_def.port
     assert is_served("127.0.0.1", port, 30)
     client.close()
     assert not is_served("127.0.0.1", port, 30)

@@ -6,6 +6,7 @@ import pytest
 from support import dequeue, eventually, new_queue, port_of, raises
 
 from cluster import ConfigError
+from cluster.client.client import session_of
 
 
 @pytest.fixture(scope="module")
@@ -143,7 +144,7 @@ def test_fail_rpc_counts_messages_of_a_stream(world):
     import grpc
 
     cluster, client, _ = world
-    empty_enqueue = b"\x09" + client.session.connection.context.id.to_bytes(8, "little")
+    empty_enqueue = b"\x09" + session_of(client).connection.context.id.to_bytes(8, "little")
     answers = []
     with (
         cluster.fail_rpc("ps:0", "StreamingEnqueue", "ABORTED", nth=3),

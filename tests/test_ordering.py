@@ -72,7 +72,7 @@ def test_read_placed_elsewhere_follows_a_write(client):
         attrs = {"f": client.function(lambda v: v.read()).concrete(variable), "Tout": ["float32"]}
         value = client.op("StatefulPartitionedCall", [variable.handle], task="worker:0", attrs=attrs)
         del attrs
-        client.sweep_functions()
+        client._dispatcher.base.sweep_functions()
         assert value.numpy() == 1
 
 

@@ -3,52 +3,51 @@
 from __future__ import annotations
 
 import contextlib
-import threading
-import uuid
+import functools
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from types import EllipsisType
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self, overload
 
-from cluster.client.arguments import Literal, bind_call, flatten, place
-from cluster.client.calls.scheduler import Call, in_background
+from cluster.client.calls.options import Options
+from cluster.client.calls.scheduler import Call
+from cluster.client.engines.dispatcher import Dispatcher
 from cluster.client.engines.eager import Eager
-from cluster.client.engines.trace import Trace
-from cluster.client.engines.variable_creation import create_variable
-from cluster.client.function import Function, LoadedFunction, TracedFunction, as_result
+from cluster.client.engines.rehearsal import Rehearsal
+from cluster.client.function import Function, LoadedFunction, TracedFunction, graph_of
 from cluster.client.functions.loading import load_graph
 from cluster.client.parallel import ParallelDevice
-from cluster.client.session.session import Options, Session
+from cluster.client.session.session import Session
 from cluster.client.tensor import Tensor
 from cluster.client.transport.connection import Settings
 from cluster.client.transport.view import ClusterView
-from cluster.client.variable import Variable
+from cluster.client.values.arguments import Literal, Operand
+from cluster.client.values.node import node_of
+from cluster.client.variable import Variable, spec_of
 from cluster.errors import CallError, Code, ConfigError, RemoteError
 from cluster.forks import Runtime
 from cluster.native.dtypes import DType, to_array
-from cluster.native.ops import IN_PLACE_OPS, bind, makes_named_resource
-from cluster.topology.definitions import private_container
 from cluster.topology.fields import Duration
 from cluster.topology.names import Device, TaskName, known_group
 from cluster.topology.state import State
 
 
 class Joinable(Protocol):
-    def view(self) -> ClusterView:
-        """Starts the cluster if need be."""
-
-    def enrol(self, session: Session) -> None:
-        """Have the session follow the cluster's changes, and close with it."""
-
-
-class ThreadTrace(threading.local):
-    trace: Trace | None = None
+    def _admit(self, open_session: Callable[[ClusterView], Session]) -> Session:
+        """Start the cluster if need be. The session follows its changes, and closes with it."""
 
 
 def _seconds(timeout: object) -> float | None:
     if timeout is not None and not (timeout := Duration.parse(timeout)):
         raise ConfigError("a timeout is longer than 0 s, or None for no limit")
     return timeout
+
+
+class _Wishes(NamedTuple):
+    """What a client asks of every cluster that it joins."""
+
+    name: TaskName | None = None
+    explicit_placement: bool = False
 
 
 class Client:
@@ -58,60 +57,26 @@ class Client:
     RemoteError and a ConfigError.
     """
 
-    def __init__(
-        self,
-        cluster: Joinable,
-        *,
-        timeout: float | None,
-        asynchronous: bool,
-        name: object,
-        tasks: object,
-        explicit_placement: bool,
-        device_filters: Mapping[str, Sequence[str]],
-    ) -> None:
-        self._options = Options(_seconds(timeout), asynchronous)
-        self._tracing = ThreadTrace()
+    def __init__(self, dispatcher: Dispatcher, wishes: _Wishes) -> None:
+        self._dispatcher = dispatcher
+        self._wishes = wishes
         self._functions: weakref.WeakValueDictionary[int, Function] = weakref.WeakValueDictionary()
-        self._wanted_name = None if name is None else TaskName.parse(name)
-        self._explicit_placement = explicit_placement
-        self._eager = self._join(cluster, tasks, device_filters)
-
-    def _join(self, cluster: Joinable, tasks: object, device_filters: Mapping[str, Sequence[str]]) -> Eager:
-        view = cluster.view()
-        known: Collection[TaskName] = view.state().tasks
-        scope = None if tasks is None else known_group(tasks, known)
-        filters = tuple(
-            (who if known_group(who, known)[0].job == who else TaskName.parse(who), _filter_paths(visible, known))
-            for who, visible in device_filters.items()
-        )
-        settings = Settings(view.admit_client(self._wanted_name), self._explicit_placement, filters)
-        session = Session(view, settings, scope, self._options)
-        cluster.enrol(session)
-        return Eager(self, session)
 
     @property
     def name(self) -> TaskName:
-        return self._eager.session.name
+        """Its name as a task of the cluster, such as "client:0"."""
+        return self._dispatcher.base.name
 
     @property
-    def session(self) -> Session:
-        return self._eager.session
-
-    @property
-    def engine(self) -> Eager | Trace:
-        """What ops go to on this thread."""
-        return self._tracing.trace or self._eager
-
-    @property
-    def one_call(self) -> Options:
-        """A context in which all waits share one timeout."""
-        return self._options
+    def _session(self) -> Session:
+        assert isinstance(self._dispatcher.base, Eager)
+        return self._dispatcher.base.session
 
     @property
     def devices(self) -> list[str]:
         """The full name of each device that TensorFlow's context knows."""
-        self.session.follow()
-        return sorted(self.session.connection.incarnations)
+        self._session.follow()
+        return sorted(self._session.connection.incarnations)
 
     @property
     def functions(self) -> list[Function]:
@@ -121,10 +86,11 @@ class Client:
         """Put a Python value, an array or a DLPack producer on a task, by default on the client."""
         device = None if task is None else Device.parse(task)
         if isinstance(value, Tensor | Variable) and dtype is None:
-            with self.one_call:
+            with self._dispatcher.options:
                 tensor = value.read() if isinstance(value, Variable) else value
                 return tensor.to(task) if device else tensor
-        return self.engine.constant(Literal(*to_array(value, dtype and DType.parse(dtype))), device)
+        literal = Literal(*to_array(value, dtype and DType.parse(dtype)))
+        return Tensor(self._dispatcher, self._dispatcher.engine.constant(literal, device))
 
     def variable(self, value: Any, task: object = None, dtype: Any = None, shared_name: str | None = None) -> Variable:
         """A variable that is initialised when this returns.
@@ -132,18 +98,16 @@ class Client:
         All clients that use one `shared_name` on a task get one variable: the first sets its value. With None for
         the value, it must exist already.
         """
-        if self._tracing.trace:
-            raise CallError("make a variable outside the function, then pass it in or close over it")
-        device = self.session.home if task is None else Device.parse(task)
+        device = Device(self.name) if task is None else Device.parse(task)
         wanted = None if dtype is None else DType.parse(dtype)
         if value is None and not shared_name:
             raise CallError("a variable needs a value, or the shared_name of one that exists")
         if isinstance(value, Tensor | Variable):
-            initial: Tensor | Literal | None = self.tensor(value, dtype=dtype)
+            initial: Operand | None = node_of(self.tensor(value, dtype=dtype))
         else:
             initial = None if value is None else Literal(*to_array(value, wanted))
         element_type = (wanted or DType.float32) if initial is None else initial.element_type
-        return Variable(self, *create_variable(self._eager, initial, element_type, device, shared_name))
+        return Variable(self._dispatcher, *self._dispatcher.engine.variable(initial, element_type, device, shared_name))
 
     def op(
         self,
@@ -153,84 +117,70 @@ class Client:
         task: object = None,
         attrs: Mapping[str, Any] | None = None,
         name: str | None = None,
-    ) -> Any:
+    ) -> Tensor | Any:
         """Run any registered op. Returns a tensor, a tuple or None, as the op has one, several or no outputs.
 
         Without `task` it runs where its first remote input lives. `name` names its node in a traced function.
         """
         device = None if task is None else Device.parse(task)
-        with self.one_call:
+        # Nodes let the usual call, which has only tensors, skip all conversion.
+        nodes = [node_of(item) if isinstance(item, Tensor) else item for item in inputs]
+        with self._dispatcher.options:
             if attrs:
                 attrs = {key: self._resolve_functions(value, device, inputs) for key, value in attrs.items()}
-            if makes_named_resource(op_type) and not (attrs and attrs.get("shared_name")):
-                attrs = {**(attrs or {}), **self._private_name()}
-            op, operands = bind_call(op_type, inputs, attrs)
-            if op_type in IN_PLACE_OPS:
-                device = place(op, flatten(operands), device, self.name)
-                copy = self.engine.apply(bind("DeepCopy", op.inputs[:1]), operands[:1], device, None)
-                operands = [*copy, *operands[1:]]
-            return as_result(self.engine.apply(op, operands, device, name))
-
-    def _private_name(self) -> dict[str, str]:
-        """A resource with no name belongs to its kernel, which equal ops share and each cluster update deletes."""
-        return {"container": private_container(self.session.connection.context.id), "shared_name": uuid.uuid4().hex}
+            outputs = [
+                Tensor(self._dispatcher, node) for node in self._dispatcher.op(op_type, nodes, device, attrs, name)
+            ]
+        return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
 
     def _resolve_functions(self, value: Any, device: Device | None, inputs: Sequence[Any]) -> Any:
         if isinstance(value, list | tuple) and value and isinstance(value[0], Function):
             return [self._resolve_functions(item, device, inputs) for item in value]
         if not isinstance(value, Function):
             return value
-        if not isinstance(value, LoadedFunction):
-            raise CallError(f"as an attribute, pass {value.name}.concrete(...), which fixes its argument types")
-        if trace := self._tracing.trace:
-            return trace.refer_to(value.graph)
-        homes = [item.placement for item in inputs if isinstance(item, Tensor)]
-        session = self.session
-        where = device or next((home for home in homes if home and home.task != self.name), session.home)
+        homes = [node_of(item).placement for item in inputs if isinstance(item, Tensor)]
+        where = device or next((home for home in homes if home and home.task != self.name), Device(self.name))
+        return self._dispatcher.engine.refer_to(graph_of(value), where)
 
-        def register(call: Call) -> str:
-            session.life_of(call, where.task)
-            session.functions.pinned.add(value.graph)
-            return session.functions.name_on(value.graph, where, call.lives.get(where.task))
+    @overload
+    def function(self, body: Callable[..., Any], /, attributes: Mapping[str, Any] | None = None) -> Function: ...
 
-        return session.perform(Call(f"Registering {value.name}", (where.task,), register))
+    @overload
+    def function(
+        self, /, *, attributes: Mapping[str, Any] | None = None
+    ) -> Callable[[Callable[..., Any]], Function]: ...
 
     def function(self, body: Callable[..., Any] | None = None, /, attributes: Mapping[str, Any] | None = None) -> Any:
         """A decorator: the ops that `body` runs, each with its task, become one FunctionDef."""
         if body is None:
-            return lambda body: self.function(body, attributes)
-        return self._remember(TracedFunction(self, body, attributes or {}))
+            return functools.partial(self.function, attributes=attributes)
+        return self._remember(TracedFunction(self._dispatcher, body, attributes or {}))
 
     def load_function(self, source: Any) -> Function:
         """From a FunctionDef (a proto, bytes, text or a file), or a concrete `tf.function` with all that it calls."""
-        return self._remember(LoadedFunction(self, *load_graph(source)))
+        return self._remember(LoadedFunction(self._dispatcher, *load_graph(source)))
 
     def _remember(self, function: Function) -> Function:
         self._functions[id(function)] = function
         return function
 
-    def sweep_functions(self) -> None:
-        Runtime.check()
-        in_background(self.session.functions.sweep).wait(self._options.timeout)
-
     def pack(self, parts: Sequence[Any]) -> Any:
         """One handle for a tensor, or a variable, on each of several tasks."""
-        if parts and all(isinstance(part, Variable) and part.spec == parts[0].spec for part in parts):
-            return Variable(self, self._pack([part.handle for part in parts]), parts[0].spec)
-        if not parts or not all(isinstance(part, Tensor) for part in parts):
+        are_variables = all(isinstance(part, Variable) and spec_of(part) == spec_of(parts[0]) for part in parts)
+        if not parts or not (are_variables or all(isinstance(part, Tensor) for part in parts)):
             raise CallError("pack takes tensors, or variables of one shape and type")
-        return self._pack(parts)
-
-    def _pack(self, parts: Sequence[Tensor]) -> Tensor:
-        return self._eager.pack(parts)
+        packed = self._dispatcher.base.pack([node_of(part, wants_resource=True) for part in parts])
+        if are_variables:
+            return Variable(self._dispatcher, packed, spec_of(parts[0]))
+        return Tensor(self._dispatcher, packed)
 
     def parallel(self, tasks: object) -> ParallelDevice:
         """A device that runs each op on all of `tasks` (a list, or a job's name) at once."""
-        return ParallelDevice(self, known_group(tasks, [*self.session.view.state().tasks, self.name]))
+        return ParallelDevice(self, known_group(tasks, self._dispatcher.base.known_tasks()), self._dispatcher.options)
 
     def is_alive(self, task: object) -> bool:
         """Whether the task answers this client now."""
-        name, session = TaskName.parse(task), self.session
+        name, session = TaskName.parse(task), self._session
         session.check_known(name)
 
         def ask(call: Call) -> bool:
@@ -248,18 +198,18 @@ class Client:
 
     def wait(self) -> None:
         """Wait for all asynchronous work. Raises the first error that nobody has seen, and forgets the rest."""
-        self.session.wait()
+        self._session.wait()
 
     def cancel(self) -> None:
         """Cancel every call that has not finished, whichever thread made it. Each raises CANCELLED."""
-        self.session.cancel_all()
+        self._session.cancel_all()
 
     @contextlib.contextmanager
     def options(
         self, *, timeout: float | EllipsisType | None = ..., asynchronous: bool | None = None
     ) -> Iterator[None]:
         """Other settings for the calls that this thread makes inside the block."""
-        options = self._options
+        options = self._dispatcher.options
         before = options.timeout, options.asynchronous
         options.timeout = before[0] if timeout is ... else _seconds(timeout)
         options.asynchronous = before[1] if asynchronous is None else asynchronous
@@ -271,40 +221,77 @@ class Client:
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
         """Run the calls in the block at once, and wait for them. The first to fail cancels the rest."""
-        with self.options(asynchronous=True), self.session.all_or_nothing():
+        with self.options(asynchronous=True), self._dispatcher.base.all_or_nothing():
             yield
-
-    @contextlib.contextmanager
-    def tracing(self, trace: Trace) -> Iterator[None]:
-        outer, self._tracing.trace = self._tracing.trace, trace
-        try:
-            yield
-        finally:
-            self._tracing.trace = outer
 
     def switch(self, cluster: Joinable, name: object = None) -> None:
         """Move to another cluster. Functions come along; tensors and variables are lost."""
         Runtime.check()
         self.close()
-        self._wanted_name = self._wanted_name if name is None else TaskName.parse(name)
-        self._eager = self._join(cluster, None, {})
+        if name is not None:
+            self._wishes = self._wishes._replace(name=TaskName.parse(name))
+        self._dispatcher.base = _join(cluster, self._wishes, self._dispatcher.options, None, {})
 
     def close(self) -> None:
         """Finish asynchronous work, then let go of the cluster. Stopping a cluster closes its clients."""
         try:
-            if not (self.session.is_closed or Runtime.is_inherited):
+            if not (self._session.is_closed or Runtime.is_inherited):
                 self.wait()
         finally:
-            self.session.close()
+            self._session.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        self.close() if error_type is None else self.session.close()
+        if error_type is None:
+            self.close()
+        else:
+            self._session.close()
 
     def __repr__(self) -> str:
-        return f"<Client {self.name}{' closed' * self.session.is_closed}>"
+        return f"<Client {self.name} closed>" if self._session.is_closed else f"<Client {self.name}>"
+
+
+def connect(
+    cluster: Joinable,
+    *,
+    timeout: float | None,
+    asynchronous: bool,
+    name: object,
+    tasks: object,
+    explicit_placement: bool,
+    device_filters: Mapping[str, Sequence[str]],
+) -> Client:
+    options = Options(_seconds(timeout), asynchronous)
+    wishes = _Wishes(None if name is None else TaskName.parse(name), explicit_placement)
+    return Client(Dispatcher(_join(cluster, wishes, options, tasks, device_filters), options), wishes)
+
+
+def rehearse(name: TaskName, tasks: Callable[[], Collection[TaskName]]) -> Client:
+    """A client with no cluster, which checks the work that it is given."""
+    return Client(Dispatcher(Rehearsal(name, tasks), Options(None, False)), _Wishes())
+
+
+def session_of(client: Client) -> Session:
+    """For the parts of tfcluster that manage a client's calls."""
+    return client._session
+
+
+def _join(
+    cluster: Joinable, wishes: _Wishes, options: Options, tasks: object, device_filters: Mapping[str, Sequence[str]]
+) -> Eager:
+    def open_session(view: ClusterView) -> Session:
+        known: Collection[TaskName] = view.state().tasks
+        scope = None if tasks is None else known_group(tasks, known)
+        filters = tuple(
+            (who if known_group(who, known)[0].job == who else TaskName.parse(who), _filter_paths(visible, known))
+            for who, visible in device_filters.items()
+        )
+        settings = Settings(view.admit_client(wishes.name), wishes.explicit_placement, filters)
+        return Session(view, settings, scope, options)
+
+    return Eager(cluster._admit(open_session))
 
 
 def _filter_paths(visible: Sequence[str], known: Collection[TaskName]) -> tuple[str, ...]:

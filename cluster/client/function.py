@@ -5,23 +5,22 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from cluster import protos
-from cluster.client.arguments import Literal, Operand
+from cluster.client.engines.dispatcher import Dispatcher
 from cluster.client.engines.trace import Trace
 from cluster.client.functions.graph import FunctionGraph
 from cluster.client.tensor import Tensor
-from cluster.client.variable import Variable
+from cluster.client.values.arguments import Literal, Operand
+from cluster.client.values.node import Cover, node_of
+from cluster.client.variable import Variable, spec_of
 from cluster.errors import CallError, Code
 from cluster.native.dtypes import DType, to_array
 from cluster.native.ops import attr_to_python
 from cluster.topology.names import Device
-
-if TYPE_CHECKING:
-    from cluster.client.client import Client
 
 _TRACES_KEPT = 64
 
@@ -43,15 +42,11 @@ def _map(function: Callable[[Any], Any], structure: Any) -> Any:
     return function(structure)
 
 
-def as_result(outputs: Sequence[Tensor]) -> Any:
-    return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
-
-
 class Function:
     """Call it to run it from the client, or `function.on(task)(...)` to have a task run it."""
 
-    def __init__(self, client: Client, name: str, attributes: Mapping[str, Any]) -> None:
-        self.client = client
+    def __init__(self, dispatcher: Dispatcher, name: str, attributes: Mapping[str, Any]) -> None:
+        self._dispatcher = dispatcher
         self.name = name
         self.attributes = dict(attributes)
         self.is_removed = False
@@ -68,19 +63,21 @@ class Function:
     def concrete(self, *arguments: Any, **keywords: Any) -> LoadedFunction:
         """The graph for these arguments. It has `.function_def`, and can be an op's attribute."""
         concrete, _ = self._specialize(arguments, keywords)
-        return LoadedFunction(self.client, concrete.graph, concrete.extra_inputs)
+        return LoadedFunction(self._dispatcher, concrete.graph, concrete.extra_inputs)
 
     def remove(self) -> None:
         """Take it off the client and its tasks. Dropping the last reference does the same, a little later."""
         self.is_removed = True
         self._forget()
-        self.client.sweep_functions()
+        self._dispatcher.base.sweep_functions()
 
     def _call(self, device: Device | None, /, *arguments: Any, **keywords: Any) -> Any:
-        with self.client.one_call:
+        with self._dispatcher.options:
             concrete, operands = self._specialize(arguments, keywords)
-            outputs = self.client.engine.call(concrete.graph, [*operands, *concrete.extra_inputs], device)
-        return _map(lambda index: None if index is None else outputs[index], concrete.structure)
+            outputs = self._dispatcher.engine.call(concrete.graph, [*operands, *concrete.extra_inputs], device)
+        return _map(
+            lambda index: None if index is None else Tensor(self._dispatcher, outputs[index]), concrete.structure
+        )
 
     def _specialize(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[_Concrete, list[Operand]]:
         if self.is_removed:
@@ -100,17 +97,17 @@ class Function:
 class TracedFunction(Function):
     """Traced once for each set of argument types, shapes and tasks. Python values are part of the trace."""
 
-    def __init__(self, client: Client, body: Callable[..., Any], attributes: Mapping[str, Any]) -> None:
-        super().__init__(client, getattr(body, "__name__", "function").strip("<>"), attributes)
+    def __init__(self, dispatcher: Dispatcher, body: Callable[..., Any], attributes: Mapping[str, Any]) -> None:
+        super().__init__(dispatcher, getattr(body, "__name__", "function").strip("<>"), attributes)
         self.__doc__ = body.__doc__
         self._body = body
         self._traces: dict[Hashable, _Concrete] = {}
         self._lock = threading.Lock()
 
     def _bind(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[_Concrete, list[Operand]]:
-        given = _map(lambda x: self.client.tensor(x) if isinstance(x, np.ndarray) else x, (arguments, keywords))
+        given = _map(self._tensor_if_array, (arguments, keywords))
         tensors: list[Operand] = []
-        key = (self.client.name, *_describe(given, tensors))
+        key = (self._dispatcher.base.name, *_describe(given, tensors))
         if not (concrete := self._traces.get(key)):
             concrete = self._trace(given)
             with self._lock:
@@ -119,24 +116,30 @@ class TracedFunction(Function):
                 self._traces[key] = concrete
         return concrete, tensors
 
+    def _tensor_if_array(self, argument: Any) -> Any:
+        if isinstance(argument, np.ndarray):
+            return Tensor(self._dispatcher, self._dispatcher.engine.constant(Literal(*to_array(argument)), None))
+        return argument
+
     def _trace(self, given: Any) -> _Concrete:
-        trace = Trace(self.name, self.client, self.client.name)
+        trace = Trace(self.name, self._dispatcher.base.name)
         results: list[Operand] = []
 
         def stand_in(argument: Any) -> Any:
             if isinstance(argument, Variable):
-                return Variable(self.client, trace.parameter(argument.handle), argument.spec)
-            return trace.parameter(argument) if isinstance(argument, Tensor) else argument
+                return Variable(self._dispatcher, trace.parameter(node_of(argument.handle)), spec_of(argument))
+            if isinstance(argument, Tensor):
+                return Tensor(self._dispatcher, trace.parameter(node_of(argument)))
+            return argument
 
         def number(result: Any) -> int | None:
             if result is None:
                 return None
-            result = result.read() if isinstance(result, Variable) else result
-            results.append(result if isinstance(result, Tensor) else Literal(*to_array(result)))
+            results.append(node_of(result) if isinstance(result, Cover) else Literal(*to_array(result)))
             return len(results) - 1
 
         arguments, keywords = _map(stand_in, given)
-        with self.client.tracing(trace):
+        with self._dispatcher.tracing(trace):
             structure = _map(number, self._body(*arguments, **keywords))
         graph = trace.finish(results, self.attributes)
         return _Concrete(graph, [tensor for tensor, _ in trace.captured.values()], structure)
@@ -148,9 +151,8 @@ class TracedFunction(Function):
 def _describe(argument: Any, tensors: list[Operand]) -> Iterator[Any]:
     """What a trace depends on. The tensors met on the way are added to `tensors`."""
     if isinstance(argument, Tensor | Variable):
-        tensor = argument.handle if isinstance(argument, Variable) else argument
-        tensors.append(tensor)
-        yield type(argument), argument.spec, *(part.placement for part in tensor.parts)
+        tensors.append(node := node_of(argument, wants_resource=True))
+        yield type(argument), spec_of(argument), node.is_packed, *(part.placement for part in node.parts)
     elif isinstance(argument, dict | list | tuple):
         yield type(argument), tuple(argument) if isinstance(argument, dict) else len(argument)
         for item in argument.values() if isinstance(argument, dict) else argument:
@@ -165,20 +167,22 @@ def _describe(argument: Any, tensors: list[Operand]) -> Iterator[Any]:
 
 
 class LoadedFunction(Function):
-    def __init__(self, client: Client, graph: FunctionGraph, extra_inputs: Sequence[Operand] = ()) -> None:
-        super().__init__(client, graph.name, {name: attr_to_python(value) for name, value in graph.main.attr.items()})
+    def __init__(self, dispatcher: Dispatcher, graph: FunctionGraph, extra_inputs: Sequence[Operand] = ()) -> None:
+        super().__init__(
+            dispatcher, graph.name, {name: attr_to_python(value) for name, value in graph.main.attr.items()}
+        )
         indices = range(len(graph.outputs))
         self._concrete = [_Concrete(graph, extra_inputs, 0 if len(indices) == 1 else tuple(indices) or None)]
 
     @property
-    def graph(self) -> FunctionGraph:
+    def _graph(self) -> FunctionGraph:
         if self.is_removed:
             raise CallError(f"the function {self.name} was removed", Code.NOT_FOUND)
         return self._concrete[0].graph
 
     @property
     def function_def(self) -> protos.Proto:
-        return protos.parse("FunctionDef", self.graph.main.SerializeToString())
+        return protos.parse("FunctionDef", self._graph.main.SerializeToString())
 
     def _bind(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[_Concrete, list[Operand]]:
         concrete = self._concrete[0]
@@ -187,12 +191,20 @@ class LoadedFunction(Function):
             raise CallError(f"{self.name} takes {len(dtypes)} positional arguments; got {len(arguments)}")
         operands: list[Operand] = []
         for position, (argument, dtype) in enumerate(zip(arguments, dtypes, strict=True)):
-            if isinstance(argument, Variable):
-                argument = argument.handle if dtype is DType.resource else argument.read()
-            operands.append(argument if isinstance(argument, Tensor) else Literal(*to_array(argument, dtype)))
+            if isinstance(argument, Cover):
+                operands.append(node_of(argument, wants_resource=dtype is DType.resource))
+            else:
+                operands.append(Literal(*to_array(argument, dtype)))
             if (got := operands[-1].element_type) is not dtype:
                 raise CallError(f"argument {position} of {self.name} must be {dtype.name}; got {got.name}")
         return concrete, operands
 
     def _forget(self) -> None:
         self._concrete.clear()
+
+
+def graph_of(function: Function) -> FunctionGraph:
+    """For an op's attribute."""
+    if not isinstance(function, LoadedFunction):
+        raise CallError(f"as an attribute, pass {function.name}.concrete(...), which fixes its argument types")
+    return function._graph

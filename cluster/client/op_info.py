@@ -6,12 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cluster.client.arguments import bind_call, infer_outputs
-from cluster.client.engines.trace import Symbol, Trace
+from cluster.client.values.arguments import bind_call, infer_outputs
+from cluster.client.values.node import Symbol
 from cluster.native.dtypes import DType
 from cluster.native.ops import attr_to_python, op_def
 from cluster.native.shapes import Shape, Spec
-from cluster.topology.names import TaskName
 
 
 @dataclass(frozen=True)
@@ -32,9 +31,8 @@ class OpInfo:
 
         Raises CallError if they do not go together.
         """
-        trace = Trace(self.name, None, TaskName())
         inputs: Sequence[Any] = [
-            Symbol(trace, "", Spec(DType.parse(dtype), shape), None)
+            Symbol(None, "", Spec(DType.parse(dtype), shape), None)
             if shape is None or isinstance(shape, tuple)
             else shape
             for shape in shapes

@@ -3,18 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
 from cluster.client.tensor import Tensor
+from cluster.client.values.node import node_of
 from cluster.client.variable import Variable
 from cluster.errors import CallError, unknown
 from cluster.native.shapes import Shape
 from cluster.topology.names import TaskName
 
-if TYPE_CHECKING:
-    from cluster.client.client import Client
-
 _REDUCERS = {"sum": "AddV2", "mean": "AddV2", "product": "Mul", "min": "Minimum", "max": "Maximum"}
+
+
+class _Client(Protocol):
+    def tensor(self, value: Any, task: object = None, dtype: Any = None) -> Tensor: ...
+
+    def variable(self, value: Any, task: object = None, dtype: Any = None) -> Variable: ...
+
+    def op(self, op_type: str, /, *inputs: Any, task: object = None, attrs: Mapping[str, Any] | None = None) -> Any: ...
+
+    def function(self, body: Callable[..., Any], /) -> Any: ...
+
+    def options(self, *, asynchronous: bool) -> AbstractContextManager[None]: ...
+
+    def together(self) -> AbstractContextManager[None]: ...
 
 
 class ParallelTensor:
@@ -42,31 +55,32 @@ class ParallelTensor:
 class ParallelDevice:
     """Every call waits for all tasks. If one fails, the others are cancelled and its error is raised at once."""
 
-    def __init__(self, client: Client, tasks: Sequence[TaskName]) -> None:
-        self.client = client
+    def __init__(self, client: _Client, tasks: Sequence[TaskName], one_timeout: AbstractContextManager[None]) -> None:
+        self._one_timeout = one_timeout
+        self._client = client
         self.tasks = tuple(tasks)
         self._reduce = client.function(self._all_reduce)
 
     def pack(self, values: Sequence[Any], dtype: Any = None) -> ParallelTensor:
         """One value for each task, in order."""
         parts = ParallelTensor(self, values)
-        packed: ParallelTensor = self.run(lambda task, value: self.client.tensor(value, task, dtype), parts)
+        packed: ParallelTensor = self.run(lambda task, value: self._client.tensor(value, task, dtype), parts)
         return packed
 
     def unpack(self, tensor: ParallelTensor) -> list[Tensor]:
-        return [self.client.tensor(part) for part in tensor.parts]
+        return [self._client.tensor(part) for part in tensor.parts]
 
     def variable(self, value: Any, dtype: Any = None) -> ParallelTensor:
-        made: ParallelTensor = self.run(lambda task, part: self.client.variable(part, task, dtype), value)
+        made: ParallelTensor = self.run(lambda task, part: self._client.variable(part, task, dtype), value)
         return made
 
     def op(self, op_type: str, /, *inputs: Any, attrs: Mapping[str, Any] | None = None) -> Any:
-        return self.run(lambda task, *parts: self.client.op(op_type, *parts, task=task, attrs=attrs), *inputs)
+        return self.run(lambda task, *parts: self._client.op(op_type, *parts, task=task, attrs=attrs), *inputs)
 
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Call `function(task, *arguments)` for each task, with that task's part of each parallel argument."""
         shares = [self._share(arguments, index) for index in range(len(self.tasks))]
-        with self.client.together():
+        with self._client.together():
             results = [function(task, *share) for task, share in zip(self.tasks, shares, strict=True)]
         if isinstance(results[0], tuple):
             return tuple(ParallelTensor(self, parts) for parts in zip(*results, strict=True))
@@ -78,12 +92,12 @@ class ParallelDevice:
             raise CallError(unknown("reduction", reduction, _REDUCERS))
         if len({part.shape for part in tensor.parts}) > 1:
             raise CallError(f"all_reduce needs parts of one shape; got {[part.shape for part in tensor.parts]}")
-        with self.client.one_call, self.client.options(asynchronous=False):
+        with self._one_timeout, self._client.options(asynchronous=False):
             return ParallelTensor(self, self._reduce(list(self.pack(tensor.parts).parts), reduction))
 
     def _all_reduce(self, parts: list[Tensor], reduction: str) -> list[Tensor]:
         # A tree of ordinary ops, not a collective op: one failed collective would abort all later ones.
-        op, dtype = self.client.op, parts[0].element_type
+        op, dtype = self._client.op, node_of(parts[0]).element_type
         if reduction == "mean" and dtype.numpy.itemsize < 8:
             # The sum may not fit a type that the mean does.
             parts = [op("Cast", part, attrs={"DstT": "int64" if "int" in dtype.name else "float64"}) for part in parts]

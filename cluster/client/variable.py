@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from cluster.client.engines.dispatcher import Dispatcher
 from cluster.client.tensor import Fetchable, Tensor
+from cluster.client.values.node import Node, node_of
 from cluster.errors import CallError
 from cluster.native.dtypes import DType, to_array
 from cluster.native.ops import bind, encode_attr
 from cluster.native.shapes import Spec
 from cluster.topology.names import Device, TaskName
 
-if TYPE_CHECKING:
-    from cluster.client.client import Client
-
 
 class Variable(Fetchable):
-    """Its shape and type are fixed. Without a shared name, it is freed when it is dropped."""
+    """Its shape and type are fixed. Without a shared name, it is freed when it is dropped.
 
-    def __init__(self, client: Client, handle: Tensor, spec: Spec) -> None:
-        self.client = client
-        self.handle = handle
-        self.spec = spec
+    `handle` is its resource, for ops that take one.
+    """
+
+    def __init__(self, dispatcher: Dispatcher, handle: Node, spec: Spec) -> None:
+        self.handle = Tensor(dispatcher, handle)
+        self._dispatcher = dispatcher
+        self._node = handle
+        self._spec = spec
         self._read = bind("ReadVariableOp", (DType.resource,), ((b"dtype", encode_attr("type", spec.dtype)),))
+
+    def _operand(self, wants_resource: bool) -> Node:
+        return self._node if wants_resource else node_of(self.read())
 
     @property
     def task(self) -> TaskName | None:
@@ -36,19 +42,20 @@ class Variable(Fetchable):
 
     @property
     def shape(self) -> tuple[int | None, ...] | None:
-        return self.spec.shape
+        return self._spec.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.spec.dtype.numpy
+        return self._spec.dtype.numpy
 
     def read(self, task: object = None, *, name: str | None = None) -> Tensor:
         """The current value, on the variable's task. For a packed variable, `task` picks the part."""
         device = None if task is None else Device.parse(task)
-        return self.client.engine.apply(self._read, [self.handle], device, name, known=(self.spec,))[0]
+        (value,) = self._dispatcher.engine.apply(self._read, [self._node], device, name, known=(self._spec,))
+        return Tensor(self._dispatcher, value)
 
     def numpy(self) -> Any:
-        array = self.client.engine.apply_and_fetch(self._read, [self.handle])
+        array = self._dispatcher.engine.apply_and_fetch(self._read, [self._node])
         return array if array.ndim else array[()]
 
     def assign(self, value: Any, task: object = None) -> None:
@@ -62,13 +69,20 @@ class Variable(Fetchable):
 
     def _write(self, op_type: str, value: Any, task: object, attrs: dict[str, Any] | None = None) -> None:
         if not isinstance(value, Tensor | Variable):
-            value = to_array(value, self.spec.dtype)[0]
-        if not (isinstance(value, Tensor) and value.producer):
-            check_fits(self.spec, value.shape)
-        self.client.op(op_type, self.handle, value, task=task, attrs={"dtype": self.spec.dtype, **(attrs or {})})
+            value = to_array(value, self._spec.dtype)[0]
+        if not (isinstance(value, Tensor) and node_of(value).producer):
+            check_fits(self._spec, value.shape)
+        device, attrs = None if task is None else Device.parse(task), {"dtype": self._spec.dtype, **(attrs or {})}
+        with self._dispatcher.options:
+            self._dispatcher.op(op_type, (self._node, value), device, attrs)
 
     def __repr__(self) -> str:
-        return f"<Variable {self.spec.dtype.name} {self.shape} on {self.task}>"
+        return f"<Variable {self._spec.dtype.name} {self.shape} on {self.task}>"
+
+
+def spec_of(held: Tensor | Variable) -> Spec:
+    """Of the value, also for a variable."""
+    return held._spec if isinstance(held, Variable) else node_of(held).spec
 
 
 def check_fits(variable: Spec, shape: tuple[int | None, ...] | None) -> None:

@@ -19,16 +19,13 @@ from cluster.report.summary import printable
 FAILED, BAD_INPUT, COULD_NOT_START = 1, 2, 3
 # As a shell reports a command that a signal ended.
 _SIGNALLED = 128
-_VERBS = (
-    *("add", "remove", "replace", "restart", "kill", "pause", "resume", "fail-graph-pass", "fail-kernel"),
-    *("partition", "delay", "limit-bandwidth", "reset-connections", "fail-rpc", "heal", "undo"),
-)
 # Each module loads only when one of its commands is used.
 _SECTIONS = {
     "Scenarios": {"run": "scenarios", "check": "scenarios", "chaos": "scenarios", "schema": "scenarios"},
     "Programs": {"launch": "programs", "exec": "programs"},
     "Clusters": {"up": "up", "ls": "running", "ps": "running", "logs": "running", "down": "running"},
-    "Membership and faults": dict.fromkeys(_VERBS, "verbs"),
+    # Any other name is looked for among the verbs, which come from the steps.
+    "Membership and faults": {},
     "Definitions": {"spec": "definitions", "manifest": "definitions"},
     "This machine": {"doctor": "doctor", "completion": "doctor"},
 }
@@ -36,17 +33,21 @@ _USUAL_WORDS = {"start": "up", "stop": "down", "status": "ps", "list": "ls"}
 _MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}
 
 
+def _commands_in(module: str) -> dict[str, click.Command]:
+    return {command.name: command for command in importlib.import_module(f"cluster.commands.{module}").COMMANDS}
+
+
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_MODULES)
+        return [*_MODULES, *_commands_in("verbs")]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if (name := cmd_name.replace("_", "-")) not in _MODULES:
-            if ctx.resilient_parsing or name.startswith("-"):
-                return None
-            raise ConfigError(unknown("command", cmd_name, [_USUAL_WORDS[name]] if name in _USUAL_WORDS else _MODULES))
-        commands = importlib.import_module(f"cluster.commands.{_MODULES[name]}").COMMANDS
-        return next(command for command in commands if command.name == name)  # type: ignore[no-any-return]
+        name = cmd_name.replace("_", "-")
+        command = _commands_in(_MODULES.get(name, "verbs")).get(name)
+        if command or ctx.resilient_parsing or name.startswith("-"):
+            return command
+        choices = [_USUAL_WORDS[name]] if name in _USUAL_WORDS else self.list_commands(ctx)
+        raise ConfigError(unknown("command", cmd_name, choices))
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -56,7 +57,7 @@ class _Commands(click.Group):
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, names in _SECTIONS.items():
-            commands = filter(None, (self.get_command(ctx, name) for name in names))
+            commands = filter(None, (self.get_command(ctx, name) for name in names or _commands_in("verbs")))
             with formatter.section(title):
                 formatter.write_dl([(str(command.name), command.get_short_help_str(100)) for command in commands])
 

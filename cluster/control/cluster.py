@@ -288,9 +288,9 @@ class Cluster:
         to the jobs and tasks that it may see.
         """
         forks.Runtime.check()
-        from cluster.client.client import Client
+        from cluster.client.client import connect
 
-        return Client(
+        return connect(
             self,
             timeout=timeout,
             asynchronous=asynchronous,
@@ -300,11 +300,9 @@ class Cluster:
             device_filters=device_filters or {},
         )
 
-    def view(self) -> ClusterView:
-        return self._owner
-
-    def enrol(self, session: Session) -> None:
-        self._sessions.add(session)
+    def _admit(self, open_session: Callable[[ClusterView], Session]) -> Session:
+        self._sessions.add(session := open_session(self._owner))
+        return session
 
     def attach_tensorflow(self) -> None:
         """Make the tasks devices of TensorFlow in this process, until the cluster stops or another is attached."""

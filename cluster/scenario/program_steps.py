@@ -73,7 +73,7 @@ class Wait(_WaitingStep, frozen=True):
 
     def run(self, stage: Stage) -> None:
         began = time.monotonic()
-        if stage.current_client and not stage.current_client.session.is_closed:
+        if stage.current_client and not stage.session_of(stage.current_client).is_closed:
             stage.current_client.wait()
         while stage.unawaited_runs:
             run = stage.unawaited_runs.pop(0)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 
 from cluster.client.calls.scheduler import Call, in_background
+from cluster.client.values.node import Cover, node_of
 from cluster.control.cluster import Cluster
 from cluster.errors import ClusterError, Code, ProgramError, RemoteError, StartError
 from cluster.events import Failure, History, ScenarioFinished, ScenarioStarted, StepFinished, StepStarted
@@ -106,8 +107,8 @@ class Performer:
             Entry(StopWorkload(Name(name)), Modifiers(), line, f"stop_workload {name}") for name in self.stage.workloads
         ]
         waited = all(map(self.perform, stops))
-        for client in [client for client in self.stage.clients.values() if not client.session.is_closed]:
-            if client.session.has_loose_ends:
+        for client in list(self.stage.clients.values()):
+            if not (session := self.stage.session_of(client)).is_closed and session.has_loose_ends:
                 self.stage.current_client = client
                 waited = waited and self.perform(Entry(Wait(), Modifiers(), line, "wait (at the end)"))
         return waited and (not self.stage.unawaited_runs or self.perform(Entry(Wait(), Modifiers(), line, "wait")))
@@ -158,8 +159,8 @@ class Performer:
         asynchronous = not modifiers.raises and (modifiers.background or stage.asynchronous)
         with (
             client.options(timeout=modifiers.timeout or ..., asynchronous=asynchronous),
-            client.one_call,
-            client.session.collecting() as calls,
+            (session := stage.session_of(client)).options,
+            session.collecting() as calls,
         ):
             result = entry.step.run(stage)
         self._in_flight |= {call: entry.line for call in calls if call.is_asynchronous}
@@ -176,8 +177,10 @@ class Performer:
                 tasks += known_group(place, [*state.tasks, *state.removed, *state.clients])
         name = getattr(step, "name", None)
         value = self.stage.values.get(name[0] if isinstance(name, list) and name else str(name))
-        if not tasks and getattr(value, "producer", None) is None and (home := getattr(value, "task", None)):
-            tasks.append(home)
+        if not tasks and isinstance(value, Cover):
+            node = node_of(value, wants_resource=True)
+            if not node.producer and node.task:
+                tasks.append(node.task)
         return tuple(dict.fromkeys(tasks))
 
     def _judge(self, entry: Entry, tasks: tuple[str, ...]) -> Failure | None:

@@ -22,6 +22,7 @@ from cluster.topology.numbering import Numbering, client_name
 
 if TYPE_CHECKING:
     from cluster.client.client import Client
+    from cluster.client.session.session import Session
     from cluster.control.programs.run import Run
     from cluster.scenario.workload_steps import WorkloadProcess
 
@@ -77,7 +78,7 @@ class Stage:
         self.workloads: dict[str, WorkloadProcess | None] = {}
         self.needs_name = False
         self.cleanup = contextlib.ExitStack()
-        # The cluster of a launch that nobody has waited for.
+        # Launches that nobody has waited for.
         self.unawaited_runs: list[Run] = []
 
     @property
@@ -95,8 +96,15 @@ class Stage:
 
     def _new_client(self, **options: Any) -> Client:
         client = self.cluster.connect(asynchronous=self.asynchronous, **options)
-        self.cleanup.callback(lambda: client.session.close(leave=self.cluster.outlives_clients))
+        self.cleanup.callback(lambda: self.session_of(client).close(leave=self.cluster.outlives_clients))
         return client
+
+    @staticmethod
+    def session_of(client: Client) -> Session:
+        # Not at the top, since a scenario with no client starts sooner without it.
+        from cluster.client.client import session_of
+
+        return session_of(client)
 
     @functools.cached_property
     def scratch_folder(self) -> str:
@@ -139,11 +147,11 @@ class CheckingStage(Stage):
         self._unclaimed: TaskName | None = roster.admit(None)
 
     def _new_client(self, name: object = None, **_: Any) -> Client:
-        from cluster.client.engines.rehearsal import Rehearsal
+        from cluster.client.client import rehearse
 
         first, self._unclaimed = self._unclaimed, None
         wanted = None if name is None else TaskName.parse(name)
         with within("name"):
             own = first or self.roster.admit(wanted)
         self.wanted_names[own] = wanted
-        return Rehearsal(own, lambda: [*self.roster.current, own])
+        return rehearse(own, lambda: [*self.roster.current, own])

@@ -9,6 +9,7 @@ import numpy as np
 from cluster.client import tensor, variable
 from cluster.client.function import Function
 from cluster.client.parallel import ParallelTensor
+from cluster.client.values.node import node_of
 from cluster.errors import ConfigError, within
 from cluster.native.dtypes import Array, DType
 from cluster.native.ops import op_def
@@ -86,7 +87,7 @@ class Assign(ValueStep, frozen=True):
 
     def run(self, stage: Stage) -> None:
         target = _field(stage, "name", self.name, variable.Variable, "a variable")
-        if (value := _value_or_source(stage, self.value, self.source, target.spec.dtype)) is None:
+        if (value := _value_or_source(stage, self.value, self.source, variable.spec_of(target).dtype)) is None:
             raise ConfigError("the key 'value' is missing")
         getattr(target, self.verb())(value)
 
@@ -237,10 +238,10 @@ class Expect(ValueStep, frozen=True):
 
     def run(self, stage: Stage) -> str | None:
         actual = stage.client.tensor(stage.get(self.name))
-        dtype = actual.element_type
+        dtype = node_of(actual).element_type
         # Even a task or a shape is only believed of a value that is still there.
         values = [self.value] if self.value else self.one_of
-        array = np.asarray(actual.numpy(), dtype.numpy) if values else stage.client.op("Shape", actual).wait()
+        array = np.asarray(actual.numpy(), dtype.numpy) if values else stage.client.op("Shape", actual).numpy()
         if self.task and not actual.device.startswith(_path_prefix(self.task)):
             raise MismatchError(f"the task of {self.name}", self.task, actual.task)
         if self.dtype and self.dtype is not dtype:

@@ -70,14 +70,19 @@ class ClusterState:
     def is_alive(self, name: TaskName, life: int) -> bool:
         return name in self.tasks and self.tasks[name].life == life and self.tasks[name].state is not State.DEAD
 
-    def is_calm_for(self, task: TaskName) -> bool:
-        return not self.faults and task in self.tasks and self.tasks[task].state is State.RUNNING
+    def is_untouched(self, name: TaskName, life: int) -> bool:
+        """Whether that life of the task is running, with no fault on it or on a link of it."""
+        is_running = self.is_alive(name, life) and self.tasks[name].state is State.RUNNING
+        return is_running and not any(name in fault.tasks for fault in self.faults.values())
 
     def is_cut(self, caller: TaskName, callee: TaskName) -> bool:
         return any(fault.cuts(caller, callee) for fault in self.faults.values())
 
     def may_fail(self, callee: TaskName, method: str) -> bool:
         return any(fault.may_fail(callee, method) for fault in self.faults.values())
+
+    def names(self, callee: TaskName, method: str) -> bool:
+        return any(fault.names(callee, method) for fault in self.faults.values())
 
     def update_obstacle(self, client: TaskName, name: TaskName) -> str | None:
         """Why a cluster update from `client` would not get through to a live task."""

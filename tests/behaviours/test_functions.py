@@ -6,6 +6,8 @@ import pytest
 from rows import matmul_function, peers, row, workers
 from support import MM, M, dequeue, new_queue, raises
 
+from cluster.client.values.node import node_of
+
 callers = pytest.mark.parametrize("caller", ["worker:0", "worker:1"])
 
 
@@ -60,7 +62,7 @@ def test_late_packed_input(start):
     _, client = peers(start, 3, asynchronous=True)
     packed = client.pack([late_input(client, "worker:2", M)])
     product = matmul_function(client, "worker:2").on("worker:1")(client.tensor(M), packed)
-    assert (product.numpy().tolist(), product.value.device.task) == (MM, "worker:2")
+    assert (product.numpy().tolist(), product.wait().task) == (MM, "worker:2")
 
     client = workers(start, 3, asynchronous=True)
     packed = client.pack([client.op("AddV2", late_input(client, "worker:2", [0.0, 0.0]), 1)])
@@ -75,7 +77,7 @@ def test_packed_variables(start, asynchronous, caller):
     tasks = ["worker:0", "worker:1", "worker:2"]
     packed = client.pack([client.variable(float(number), task) for number, task in enumerate(tasks, 1)])
     assert packed.device.startswith("/job:worker/replica:0/task:0/device:COMPOSITE:")
-    assert (packed.handle.shape, packed.handle.element_type.name) == ((), "resource")
+    assert (packed.handle.shape, node_of(packed.handle).element_type.name) == ((), "resource")
     total = client.function(lambda each: client.op("AddN", [each.read(task) for task in tasks], task="worker:1"))
     assert total.on(caller)(packed).numpy() == 6
 

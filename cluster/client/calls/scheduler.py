@@ -12,15 +12,11 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cluster.errors import Code, RemoteError
 from cluster.native.context import Cancellation
 from cluster.topology.names import TaskName
-
-if TYPE_CHECKING:
-    from cluster.client.engines.batching import Batchable
-    from cluster.client.transport.courier import Courier
 
 _PURE_CALLS_AT_ONCE = 2
 
@@ -43,7 +39,8 @@ class Call:
     sent_at = 0.0
     sender_clock: int | None = None
     interruption: BaseException | None = None
-    plan: Batchable | None = None
+    # Set by an engine if the call may share a request with others.
+    batchable: object = None
     # Whether its result shows state. If not, a write before it that failed is no reason to fail it too.
     reads = True
     is_done = is_settled = is_started = is_committed = is_asynchronous = is_throttled = False
@@ -69,7 +66,6 @@ class Call:
         # The task that the call is dealing with at the moment, and the lives that it found its tasks in.
         self.focus = tasks[0]
         self.lives: dict[TaskName, int] = {}
-        self.couriers: dict[TaskName, Courier] = {}
         self.may_stall = blocks
         self.lanes: list[Hashable] = []
         self.followers: list[Call] = []
@@ -216,7 +212,7 @@ class Scheduler:
             # The frames would keep the call's inputs alive on their tasks.
             error = raised.with_traceback(None)
             error.__context__ = None
-        call.work, call.plan, call.needs = None, None, ()
+        call.work, call.batchable, call.needs = None, None, ()
 
         def finish() -> None:
             with self._lock:

@@ -8,10 +8,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import cast
 
+from cluster.client.calls.scheduler import Call
 from cluster.client.session.session import Session
-from cluster.client.tensor import Tensor
 from cluster.client.transport.courier import Batch, Courier
 from cluster.client.transport.value import Value
+from cluster.client.values.node import Result
 from cluster.native.handles import ArrayHandle
 from cluster.native.library import NativeError
 from cluster.native.ops import BoundOp
@@ -28,11 +29,15 @@ _SMALL_BYTES = 2**14
 class Batchable:
     """An op without effects. `early` holds its outputs if they were computed ahead of its call."""
 
-    def __init__(self, op: BoundOp, device: Device, tensors: Sequence[Tensor]) -> None:
+    def __init__(self, op: BoundOp, device: Device, tensors: Sequence[Result]) -> None:
         self.op = op
         self.device = device
         self.tensors = tensors
         self.early: list[Value] = []
+
+
+def of(call: Call) -> Batchable | None:
+    return call.batchable if isinstance(call.batchable, Batchable) else None
 
 
 def run(session: Session, courier: Courier, first: Batchable) -> list[Value] | None:
@@ -40,7 +45,7 @@ def run(session: Session, courier: Courier, first: Batchable) -> list[Value] | N
     if first.early:
         return first.early if first.early[0].life == courier.life else None
     waiting = [call for call in session.scheduler.snapshot(_CALLS) if not (call.is_started or call.is_done)]
-    later = [plan for call in waiting if (plan := call.plan) and plan.device == first.device and not plan.early]
+    later = [plan for call in waiting if (plan := of(call)) and plan.device == first.device and not plan.early]
     batch, computed, last = Batch(courier), dict[Batchable, list[Value]](), cast(Sequence[Spec], ())
     may_enclose = not session.connection.settings.explicit_placement
     for tried, plan in enumerate([first, *later] if later else []):
@@ -62,14 +67,15 @@ def run(session: Session, courier: Courier, first: Batchable) -> list[Value] | N
     else:
         # Or each would try again with all that follow it.
         for call in waiting:
-            call.plan = None if call.plan in computed else call.plan
+            if call.batchable in computed:
+                call.batchable = None
     return first.early
 
 
-def _at_hand(tensor: Tensor, computed: dict[Batchable, list[Value]]) -> Value | None:
+def _at_hand(tensor: Result, computed: dict[Batchable, list[Value]]) -> Value | None:
     if not (producer := tensor.producer):
         return tensor.value
-    plan = None if producer.is_done else producer.plan
+    plan = None if producer.is_done else of(producer)
     outputs = plan and (plan.early or computed.get(plan))
     return outputs[tensor.index] if outputs else None
 

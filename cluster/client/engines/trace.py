@@ -5,85 +5,28 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from cluster import protos
-from cluster.client.arguments import Inputs, Literal, Operand, flatten, infer_outputs, place
+from cluster.client.engines.engine import no_value
 from cluster.client.functions.graph import FunctionGraph
 from cluster.client.functions.size_guard import guard
-from cluster.client.tensor import Tensor
 from cluster.client.transport.transfer import check_size
+from cluster.client.values.arguments import Inputs, Literal, Operand, flatten, infer_outputs, place
+from cluster.client.values.node import Node, Symbol
 from cluster.errors import CallError
+from cluster.native.dtypes import DType
 from cluster.native.ops import BoundOp, bind, effects, encode_attr, encode_attrs
 from cluster.native.shapes import Spec, constant_attr
 from cluster.topology.names import Device, TaskName
-
-if TYPE_CHECKING:
-    from cluster.client.client import Client
 
 _NODE_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_./-]*")
 _ATTRIBUTE_KINDS = {bool: "bool", int: "int", float: "float", str: "string", bytes: "string"}
 
 
-def _no_value() -> NoReturn:
-    raise CallError("a tensor inside a traced function has no value yet; return it from the function")
-
-
-class Symbol(Tensor):
-    """Stands for a tensor that the function will compute or be given."""
-
-    __slots__ = ("_parts", "_spec", "edge", "trace")
-
-    def __init__(
-        self, trace: Trace, edge: str, spec: Spec, placement: Device | None, parts: tuple[Tensor, ...] = ()
-    ) -> None:
-        self.trace = trace
-        self.edge = edge
-        self.element_type = spec.dtype
-        self._spec = spec
-        self._placement = placement
-        self._parts = parts
-
-    @property
-    def engine(self) -> NoReturn:  # type: ignore[override]
-        _no_value()
-
-    @property
-    def client(self) -> Client:
-        assert self.trace.client
-        return self.trace.client
-
-    @property
-    def producer(self) -> None:
-        return None
-
-    @property
-    def value(self) -> NoReturn:
-        _no_value()
-
-    @property
-    def placement(self) -> Device | None:
-        return self._placement
-
-    @property
-    def parts(self) -> tuple[Tensor, ...]:
-        return self._parts or (self,)
-
-    @property
-    def spec(self) -> Spec:
-        return self._spec
-
-    @property
-    def device(self) -> str:
-        return self._placement.path if self._placement else ""
-
-
 class Trace:
-    """Without a client it only checks: types, shapes and placement are worked out all the same."""
-
-    def __init__(self, name: str, client: Client | None, client_name: TaskName) -> None:
-        self.client = client
-        self.captured: dict[int, tuple[Tensor, Symbol]] = {}
+    def __init__(self, name: str, client_name: TaskName) -> None:
+        self.captured: dict[int, tuple[Node, Symbol]] = {}
         self.library: dict[str, protos.Proto] = {}
         self._client_name = client_name
         self._function = protos.new("FunctionDef", signature={"name": re.sub(r"\W|^(?=[\d_])", "f", name, flags=re.A)})
@@ -91,12 +34,11 @@ class Trace:
         self._calls_loaded = False
         self._last_stateful: str | None = None
 
-    def parameter(self, like: Tensor) -> Symbol:
+    def parameter(self, like: Node) -> Symbol:
         name = self._unique("arg", None)
         self._function.signature.input_arg.add(name=name, type=like.element_type)
-        parts = like.parts if like.parts[0] is not like else ()
         # Stand-ins, so that the trace does not keep its first arguments alive.
-        parts = tuple(Symbol(self, name, part.spec, part.placement) for part in parts)
+        parts = tuple(Symbol(self, name, part.spec, part.placement) for part in like.parts if like.is_packed)
         return Symbol(self, name, like.spec, like.placement, parts)
 
     def constant(self, literal: Literal, device: Device | None) -> Symbol:
@@ -104,27 +46,32 @@ class Trace:
         attrs = ((b"dtype", encode_attr("type", literal.element_type)), (b"value", constant_attr(*literal)))
         return self._add(BoundOp("Const", attrs, (), (), ("output:0",)), [], device, None, [literal.spec])[0]
 
-    def copy(self, tensor: Tensor, device: Device) -> Tensor:
+    def copy(self, tensor: Node, device: Device) -> Node:
         return self.apply(bind("Identity", (tensor.element_type,)), [tensor], device, None, [tensor.spec])[0]
 
     def apply(
         self, op: BoundOp, inputs: Inputs, wanted: Device | None, name: str | None, known: Sequence[Spec] = ()
-    ) -> list[Tensor]:
+    ) -> list[Node]:
         operands = flatten(inputs)
         device = place(op, operands, wanted, self._client_name)
         specs = known or infer_outputs(op, inputs)
         return [*self._add(op, [self._symbol(operand, device) for operand in operands], device, name, specs)]
 
     def apply_and_fetch(self, op: BoundOp, inputs: Inputs) -> NoReturn:
-        _no_value()
+        no_value()
 
-    def refer_to(self, graph: FunctionGraph) -> str:
+    def variable(
+        self, initial: Operand | None, dtype: DType, device: Device, shared_name: str | None
+    ) -> tuple[Node, Spec]:
+        raise CallError("make a variable outside the function, then pass it in or close over it")
+
+    def refer_to(self, graph: FunctionGraph, device: Device | None = None) -> str:
         self._calls_loaded |= not graph.is_traced
         functions = graph.renamed()
         self.library.update({function.signature.name: function for function in functions})
         return str(functions[-1].signature.name)
 
-    def call(self, graph: FunctionGraph, operands: Sequence[Operand], wanted: Device | None) -> list[Tensor]:
+    def call(self, graph: FunctionGraph, operands: Sequence[Operand], wanted: Device | None) -> list[Node]:
         op_type = "StatefulPartitionedCall" if graph.touches else "PartitionedCall"
         attrs = encode_attrs(op_type, {"f": self.refer_to(graph), "Tout": graph.outputs})
         op = bind(op_type, (graph.inputs,), attrs)
@@ -161,7 +108,7 @@ class Trace:
             return operand
         shape, dtype = operand.spec.shape, operand.element_type
         if shape is None or None in shape:
-            edge = guard(self._function, operand.edge, dtype, operand.device)
+            edge = guard(self._function, operand.edge, dtype, operand.placement.path if operand.placement else "")
             return Symbol(self, edge, operand.spec, operand.placement)
         if consumer and operand.task:
             check_size(math.prod(size or 0 for size in shape) * dtype.numpy.itemsize, operand.edge)

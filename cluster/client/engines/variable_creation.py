@@ -8,17 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from cluster.client.arguments import Literal, Operand
-from cluster.client.calls.scheduler import AbandonedError, Call
-from cluster.client.engines.eager import Eager
-from cluster.client.tensor import Tensor
-from cluster.client.transport.courier import Batch
+from cluster.client.calls.scheduler import AbandonedError
+from cluster.client.engines.execution import Execution
 from cluster.client.transport.value import Value
+from cluster.client.values.node import Result
 from cluster.errors import CallError, Code, RemoteError
 from cluster.native.dtypes import DType
+from cluster.native.handles import from_array
 from cluster.native.library import NativeError
 from cluster.native.ops import BoundOp, bind, encode_attrs
-from cluster.native.shapes import Spec
 from cluster.topology.names import Device
 
 # TensorFlow's name for "no name": such a resource is freed with its last handle.
@@ -28,33 +26,25 @@ _CLAIM_SHAPE = (0, 740_357)
 _CLAIM_POLL_SECONDS = 0.001
 
 
-def create_variable(
-    engine: Eager, initial: Operand | None, dtype: DType, device: Device, shared_name: str | None
-) -> tuple[Tensor, Spec]:
-    """A shared variable that exists already keeps its value."""
-    tensor = None if initial is None else engine.own(initial)
-
-    def work(call: Call) -> tuple[Value, tuple[int, ...]]:
-        creation = _Creation(engine, call, device, dtype, shared_name)
-        if shared_name and creation.exists():
-            shape = creation.shape()
-        elif tensor is None:
-            message = f"{device.task} has no variable with the shared name {shared_name!r}."
-            raise RemoteError(message, Code.NOT_FOUND, device.task)
-        elif shared_name:
-            creation.assign_if_first(engine.usable(call, tensor))
-            shape = creation.shape()
-        else:
-            creation.run("AssignVariableOp", creation.handle, value := engine.usable(call, tensor))
-            shape = value.shape
-        if tensor is not None and shape != tensor.shape:
-            raise CallError(f"the shared variable {shared_name!r} has the shape {shape}, not {tensor.shape}")
-        return creation.handle, shape
-
-    touches = (device.task,) if shared_name else ()
-    call = engine.new_call("Creating a variable", device, [] if tensor is None else [tensor], work, touches)
-    handle, shape = engine.session.perform(call)
-    return Tensor(engine, DType.resource, device, handle), Spec(dtype, shape)
+def create_or_open(
+    run: Execution, initial: Result | None, dtype: DType, device: Device, shared_name: str | None
+) -> tuple[Value, tuple[int, ...]]:
+    """Returns the handle and the shape. A shared variable that exists already keeps its value."""
+    creation = _Creation(run, device, dtype, shared_name)
+    if shared_name and creation.exists():
+        shape = creation.shape()
+    elif initial is None:
+        message = f"{device.task} has no variable with the shared name {shared_name!r}."
+        raise RemoteError(message, Code.NOT_FOUND, device.task)
+    elif shared_name:
+        creation.assign_if_first(run.usable(initial))
+        shape = creation.shape()
+    else:
+        creation.run("AssignVariableOp", creation.handle, value := run.usable(initial))
+        shape = value.shape
+    if initial is not None and shape != initial.spec.shape:
+        raise CallError(f"the shared variable {shared_name!r} has the shape {shape}, not {initial.spec.shape}")
+    return creation.handle, shape
 
 
 def _bind(op_type: str, *inputs: Value, **attrs: Any) -> BoundOp:
@@ -62,19 +52,19 @@ def _bind(op_type: str, *inputs: Value, **attrs: Any) -> BoundOp:
 
 
 class _Creation:
-    def __init__(self, engine: Eager, call: Call, device: Device, dtype: DType, shared_name: str | None) -> None:
-        self._engine, self._call, self._device, self._dtype = engine, call, device, dtype
+    def __init__(self, run: Execution, device: Device, dtype: DType, shared_name: str | None) -> None:
+        self._run, self._device, self._dtype = run, device, dtype
         (self.handle,) = self.run("VarHandleOp", dtype=dtype, shape=None, shared_name=shared_name or _ANONYMOUS)
 
     def run(self, op_type: str, *inputs: Value, **attrs: Any) -> list[Value]:
-        return self._engine.execute(self._call, _bind(op_type, *inputs, **attrs), self._device, inputs)
+        return self._run.execute(_bind(op_type, *inputs, **attrs), self._device, inputs)
 
     def exists(self) -> bool:
-        return bool(self._engine.download(self._call, *self.run("VarIsInitializedOp", self.handle)))
+        return bool(self._run.download(*self.run("VarIsInitializedOp", self.handle)))
 
     def shape(self) -> tuple[int, ...]:
         while (shape := self.run("ReadVariableOp", self.handle, dtype=self._dtype)[0].shape)[:2] == _CLAIM_SHAPE:
-            if self._call.is_done:
+            if self._run.call.is_done:
                 raise AbandonedError
             time.sleep(_CLAIM_POLL_SECONDS)
         return shape
@@ -84,22 +74,19 @@ class _Creation:
 
         The claim and the value go in one request. A lock would be held between requests, by a client that may die.
         """
-        engine, call = self._engine, self._call
+        run, session = self._run, self._run.session
         nothing = np.empty((*_CLAIM_SHAPE, secrets.randbits(31)), self._dtype.numpy)
-        claim = engine.bring(call, engine.own(Literal(nothing, self._dtype)).value, self._device)
+        local = from_array(session.connection.context.pointer, nothing, self._dtype)
+        claim = run.bring(Value(local, self._dtype, nothing.shape, session.home, session.life), self._device)
         steps = [
-            (_bind("AssignVariableOp", self.handle, each, validate_shape=each is claim), each)
-            for each in (claim, engine.bring(call, value, self._device))
+            (
+                _bind("AssignVariableOp", self.handle, each, validate_shape=each is claim),
+                [self.handle.handle, each.handle],
+            )
+            for each in (claim, run.bring(value, self._device))
         ]
         try:
-            if courier := engine.session.courier_despite_faults(self._device):
-                batch = Batch(courier)
-                for op, each in steps:
-                    batch.add(op, [self.handle.handle, each.handle])
-                batch.send()
-            else:
-                for op, each in steps:
-                    engine.execute(call, op, self._device, [self.handle, each])
+            run.router.choose(self._device).execute_together(steps)
         except NativeError as error:
             if "wrong shape" not in str(error):
                 raise

@@ -7,9 +7,9 @@ import os
 from typing import Any
 
 from cluster import protos
-from cluster.client.arguments import Literal, Operand
 from cluster.client.functions.graph import FunctionGraph
 from cluster.client.functions.size_guard import guard_all
+from cluster.client.values.arguments import Literal, Operand
 from cluster.errors import ConfigError
 from cluster.native.dtypes import DType, to_array
 from cluster.native.ops import IN_PLACE_OPS

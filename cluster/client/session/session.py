@@ -7,19 +7,17 @@ import copy
 import functools
 import math
 import secrets
-import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
+from cluster.client.calls.options import Options
 from cluster.client.calls.scheduler import Call, Scheduler, in_background
-from cluster.client.functions.registry import FunctionRegistry
 from cluster.client.session import diagnosis
 from cluster.client.transport import connection as connections
 from cluster.client.transport.arrival import await_arrival
 from cluster.client.transport.connection import Settings
-from cluster.client.transport.courier import Courier
-from cluster.client.transport.route import Dispatch
+from cluster.client.transport.route import Router
 from cluster.client.transport.value import Value
 from cluster.client.transport.view import ClusterView
 from cluster.errors import CallError, Code, RemoteError
@@ -39,29 +37,6 @@ _ARRIVAL_SECONDS = 0.25
 _UPDATE_SECONDS = 10.0
 
 
-class Options(threading.local):
-    """Each thread starts with the client's defaults. Inside `with`, all waits share one timeout."""
-
-    def __init__(self, timeout: float | None, asynchronous: bool) -> None:
-        self.timeout = timeout
-        self.asynchronous = asynchronous
-        self.batch: list[Call] | None = None
-        self._depth = 0
-        self._began = 0.0
-
-    def __enter__(self) -> None:
-        if not self._depth:
-            self._began = time.monotonic()
-        self._depth += 1
-
-    def __exit__(self, *_: object) -> None:
-        self._depth -= 1
-
-    @property
-    def time_left(self) -> float | None:
-        return self.timeout - (time.monotonic() - self._began) if self.timeout and self._depth else self.timeout
-
-
 class Session:
     def __init__(
         self, view: ClusterView, settings: Settings, scope: Collection[TaskName] | None, options: Options
@@ -76,7 +51,8 @@ class Session:
         # Errors of asynchronous calls that nobody has had yet, each with the lives on which it cost a write.
         self._unseen: dict[BaseException | None, set[int]] = {}
         self.connection = connections.acquire(settings, view)
-        self.functions = FunctionRegistry(self.connection.context, self.connection.gate)
+        # Frees what is still registered on the tasks. It runs on a worker thread.
+        self.before_leaving: Callable[[], None] = lambda: None
         try:
             self.connection.open(view, scope)
             connecting = in_background(self.connection.follow, "Connecting", self.name)
@@ -233,7 +209,7 @@ class Session:
         if not (self.is_closed or Runtime.is_inherited):
             self.is_closed = True
             self.cancel_all()
-            in_background(lambda: self.functions.sweep(everything=True)).wait(_STALL_SECONDS)
+            in_background(self.before_leaving).wait(_STALL_SECONDS)
             if leave:
                 in_background(self.connection.leave).wait(_STALL_SECONDS)
             connections.release(self.connection)
@@ -255,28 +231,19 @@ class Session:
             if state.tasks[task].state is State.DEAD or not self.connection.has_joined(state, task):
                 raise diagnosis.unreachable(state, self.connection, task)
             call.lives[task] = state.tasks[task].life
-            if courier := self.connection.courier(state, task):
-                call.couriers[task] = courier
         return call.lives[task]
 
     def take_preview(self, value: Value) -> Array | None:
         """The value that came with its op's answer, unless fetching it now might end otherwise. Sends nothing."""
         Runtime.check()
-        if (
-            self.is_closed
-            or not (courier := self.connection.couriers.get(value.life))
-            or not courier.has_preview(value.handle)
-        ):
+        courier = self.connection.couriers.get(value.life)
+        if self.is_closed or not (courier and courier.has_preview(value.handle)):
             return None
-        state, task = self.view.state(), value.device.task
-        is_there = state.is_calm_for(task) and state.tasks[task].life == value.life
+        is_there = self.view.state().is_untouched(value.device.task, value.life)
         return courier.take_preview(value.handle) if is_there else None
 
-    def courier_despite_faults(self, device: Device) -> Courier | None:
-        return self.connection.courier(self.view.state(), device.task, True) if device.unit == "CPU:0" else None
-
-    def dispatch(self, call: Call) -> Dispatch:
-        return Dispatch(self.connection, call.couriers)
+    def router(self, call: Call) -> Router:
+        return Router(self.connection, self.view.state(), call.lives)
 
     def check_alive(self, call: Call, value: Value) -> None:
         """TensorFlow must never get a handle whose task is gone: it may crash, hang, or give an empty tensor."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from cluster.client.calls.scheduler import in_background
-from cluster.client.transport.route import Dispatch
+from cluster.client.transport.route import ByCourier, Router
 from cluster.client.transport.send_recv import send_and_receive
 from cluster.client.transport.value import Value
 from cluster.native.dtypes import Array, DType
@@ -28,7 +28,7 @@ _PIECES_AT_ONCE = 3
 _ROW_LENGTHS = range(2**16, 2**10, -64)
 
 
-def download(dispatch: Dispatch, value: Value) -> Array | None:
+def download(router: Router, value: Value) -> Array | None:
     """None if the value is better sent whole."""
     if not (value.dtype.is_plain and value.byte_size >= _DOWNLOAD_FROM_BYTES and math.prod(value.shape) < 2**31):
         return None
@@ -38,45 +38,45 @@ def download(dispatch: Dispatch, value: Value) -> Array | None:
     def store(piece: Handle, place: range) -> None:
         flat[place.start : place.stop] = piece.view(value.dtype, (len(place),))
 
-    _send(dispatch, value, flat.shape, dispatch.home, store)
+    _send(router, value, flat.shape, router.home, store)
     return result
 
 
-def copy(dispatch: Dispatch, value: Value, target: Device) -> Handle | None:
+def copy(router: Router, value: Value, target: Device) -> Handle | None:
     """Between two tasks. None if the value is better sent whole, or its elements make no rows of equal length."""
     is_large = value.dtype.is_plain and value.byte_size >= _COPY_FROM_BYTES
-    if not (is_large and dispatch.courier_to(value.device) and dispatch.courier_to(target)):
+    if not (is_large and all(isinstance(router.choose(end), ByCourier) for end in (value.device, target))):
         return None
     count = math.prod(value.shape)
     if not (length := next((length for length in _ROW_LENGTHS if count % length == 0), 0)):
         return None
     rows = (count // length, length)
-    (result,) = _run(dispatch, "Empty", target, value.dtype, rows, dtype=value.dtype)
+    (result,) = _run(router, "Empty", target, value.dtype, rows, dtype=value.dtype)
 
     def store(piece: Handle, place: range) -> None:
-        _run(dispatch, "InplaceUpdate", target, value.dtype, result, place, piece)
+        _run(router, "InplaceUpdate", target, value.dtype, result, place, piece)
 
-    _send(dispatch, value, rows, target, store)
-    return _run(dispatch, "Reshape", target, value.dtype, result, value.shape)[0]
+    _send(router, value, rows, target, store)
+    return _run(router, "Reshape", target, value.dtype, result, value.shape)[0]
 
 
 def _send(
-    dispatch: Dispatch, value: Value, shape: tuple[int, ...], target: Device, store: Callable[[Handle, range], None]
+    router: Router, value: Value, shape: tuple[int, ...], target: Device, store: Callable[[Handle, range], None]
 ) -> None:
     """Lays the value out in `shape`, and gives `store` each piece on `target` with its place along the first axis."""
     step = _PIECE_BYTES * shape[0] // value.byte_size
     places = [range(shape[0])[start : start + step] for start in range(0, shape[0], step)]
     sizes, whole = [len(place) for place in places], value.handle
     if shape != value.shape:
-        (whole,) = _run(dispatch, "Reshape", value.device, value.dtype, whole, shape)
-    pieces = _run(dispatch, "SplitV", value.device, value.dtype, whole, sizes, 0, num_split=len(sizes))
+        (whole,) = _run(router, "Reshape", value.device, value.dtype, whole, shape)
+    pieces = _run(router, "SplitV", value.device, value.dtype, whole, sizes, 0, num_split=len(sizes))
     waiting = deque(zip(pieces, places, strict=True))
 
     def receive() -> None:
         with contextlib.suppress(IndexError):
             while True:
                 piece, place = waiting.popleft()
-                store(send_and_receive(dispatch, value._replace(handle=piece), target), place)
+                store(send_and_receive(router, value._replace(handle=piece), target), place)
 
     for lane in [in_background(receive) for _ in range(_PIECES_AT_ONCE)]:
         try:
@@ -86,7 +86,7 @@ def _send(
 
 
 def _run(
-    dispatch: Dispatch,
+    router: Router,
     op_type: str,
     device: Device,
     element_type: DType,
@@ -94,12 +94,12 @@ def _run(
     **attrs: int,
 ) -> list[Handle]:
     """Each input is a tensor of `element_type` on the device, or integers."""
-    context = dispatch.connection.context
+    context = router.connection.context
 
     def supply(numbers: Iterable[int] | int) -> Handle:
         local = from_array(context.pointer, np.array(numbers, np.int32), DType.int32)
-        return local if dispatch.courier_to(device) else context.copy(local, device.path)
+        return local if router.choose(device).encloses(local) else context.copy(local, device.path)
 
     types = tuple(element_type if isinstance(given, Handle) else DType.int32 for given in inputs)
     handles = [given if isinstance(given, Handle) else supply(given) for given in inputs]
-    return dispatch.execute(bind(op_type, types, encode_attrs(op_type, attrs)), device, handles)
+    return router.execute(bind(op_type, types, encode_attrs(op_type, attrs)), device, handles)

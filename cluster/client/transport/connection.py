@@ -104,14 +104,13 @@ class Connection:
         """Of a task that has joined, or of the client's own server."""
         return self.joined[task].address if task in self.joined else self._address
 
-    def courier(self, state: ClusterState, task: TaskName, despite_faults: bool = False) -> Courier | None:
-        """The short way to a task. There is none under a fault, so that each transfer is an RPC which it can hit."""
-        if not (state.is_calm_for(task) or (despite_faults and task in state.tasks)) or not addresses.are_available():
+    def courier(self, task: TaskName, life: int) -> Courier | None:
+        """None if that life has not joined, or this build of TensorFlow has no couriers."""
+        if not addresses.are_available():
             return None
         with self._couriers_lock:
-            if not self.has_joined(state, task):
+            if not (member := self.joined.get(task)) or member.life != life:
                 return None
-            member = self.joined[task]
             if member.life not in self.couriers:
                 view = self.view
                 assert view
@@ -120,7 +119,6 @@ class Connection:
                     task,
                     member.life,
                     member.address,
-                    is_direct=state.is_direct,
                     is_alive=lambda: view.state().is_alive(task, member.life),
                     op_ids=self._op_ids,
                 )

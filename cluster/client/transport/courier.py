@@ -106,13 +106,11 @@ class Courier:
         life: int,
         address: str,
         *,
-        is_direct: bool,
         is_alive: Callable[[], bool],
         op_ids: Iterator[int],
     ) -> None:
         self.context = context
         self.life = life
-        self.is_direct = is_direct
         self.is_spent = False
         self.device = Device(task).path
         # Values that came with their op's answer. Each serves one fetch.
@@ -134,12 +132,6 @@ class Courier:
         self.is_spent |= op_id < _LAST_OP_ID
         return op_id
 
-    def execute(self, op: BoundOp, inputs: Sequence[Handle], expected: Sequence[Spec] = ()) -> list[Handle]:
-        batch = Batch(self)
-        outputs = batch.add(op, inputs)
-        batch.send(expected)
-        return outputs
-
     def has_preview(self, handle: Handle) -> bool:
         return isinstance(handle, _CourierHandle) and handle.place in self.previews
 
@@ -149,8 +141,6 @@ class Courier:
         return _array(content, handle.dtype, handle.shape())
 
     def fetch(self, handle: Handle, dtype: DType, shape: tuple[int, ...]) -> Array:
-        if (preview := self.take_preview(handle)) is not None:
-            return preview
         (answer,) = self._send([requests.show(self.as_input(handle), dtype, self.device)])
         return _array(_content(answer), dtype, shape)
 

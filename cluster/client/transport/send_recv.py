@@ -9,7 +9,7 @@ import numpy as np
 
 from cluster.client.calls.scheduler import in_background
 from cluster.client.transport import requests
-from cluster.client.transport.route import Dispatch
+from cluster.client.transport.route import ByCourier, Router
 from cluster.client.transport.stranded import Stranded
 from cluster.client.transport.value import Value
 from cluster.native.dtypes import DType
@@ -24,7 +24,7 @@ _wire_numbers = itertools.count()
 _free_wires: list[bytes] = []
 
 
-def send_and_receive(dispatch: Dispatch, value: Value, target: Device) -> Handle:
+def send_and_receive(router: Router, value: Value, target: Device) -> Handle:
     """The Send and Recv that TensorFlow's own copy makes, but under a name that is used again.
 
     Its copy makes up a new name each time, and each name leaves a kernel of 2 kB in the sender's cache for good.
@@ -34,21 +34,23 @@ def send_and_receive(dispatch: Dispatch, value: Value, target: Device) -> Handle
     except IndexError:
         wire = b"tfcluster_%d" % next(_wire_numbers)
     source = value.device.path
-    connection, incarnation = dispatch.connection, dispatch.connection.incarnations[source]
+    connection, incarnation = router.connection, router.connection.incarnations[source]
     send, receive = _wire_ops(wire, source, incarnation, target.path, value.dtype)
-    courier, sender_address = dispatch.courier_to(value.device), connection.address_of(value.device.task)
+    sender, sender_address = router.choose(value.device), connection.address_of(value.device.task)
+    # Through a proxy, a send can fail while its task lives, and the receiver would wait for it.
+    may_overlap = isinstance(sender, ByCourier) and router.state.is_direct
 
     def pull() -> list[Handle]:
         # Never cancelled: the sender would abort every later transfer of this client.
-        return dispatch.execute(receive, target, ())
+        return router.execute(receive, target, ())
 
     try:
-        if courier and courier.is_direct and value.dtype.is_plain and value.byte_size <= _OVERLAP_BYTES:
+        if may_overlap and value.dtype.is_plain and value.byte_size <= _OVERLAP_BYTES:
             receiving = in_background(pull)
-            courier.execute(send, [value.handle])
+            sender.execute(send, [value.handle])
             received: list[Handle] = receiving.outcome()
         else:
-            dispatch.execute(send, value.device, [value.handle])
+            sender.execute(send, [value.handle])
             received = pull()
     except NativeError:
         # The name is not used again, since a filler may be left under it.

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from cluster.client.tensor import Tensor
-from cluster.client.variable import Variable
+from cluster.client.values.node import Cover, Node, node_of
 from cluster.errors import CallError
 from cluster.native import ops
 from cluster.native.dtypes import Array, DType, to_array
@@ -27,13 +26,13 @@ class Literal(NamedTuple):
 
 
 _WIDENING = (DType.int32, DType.int64, DType.float32, DType.float64, DType.complex128)
-Operand = Tensor | Literal
+Operand = Node | Literal
 # One entry for each of the op's parameters.
 Inputs = Sequence[Operand | list[Operand]]
 
 
 def bind_call(op_type: str, given: Sequence[Any], attrs: Mapping[str, Any] | None) -> tuple[BoundOp, Inputs]:
-    types = tuple([item.element_type for item in given if isinstance(item, Tensor)])
+    types = tuple([item.element_type for item in given if isinstance(item, Node)])
     if not attrs and len(types) == len(given) == ops.fixed_input_count(op_type):
         # One tensor for each parameter leaves nothing to group or convert.
         return ops.bind(op_type, types, ()), given
@@ -51,7 +50,7 @@ def bind_call(op_type: str, given: Sequence[Any], attrs: Mapping[str, Any] | Non
     inputs: list[Any] = []
     for parameter, group in zip(parameters, groups, strict=True):
         dtype = parameter.dtype or settled.get(parameter.type_attr)
-        operands = [item if isinstance(item, Tensor) else Literal(*to_array(item, dtype)) for item in group]
+        operands = [item if isinstance(item, Node) else Literal(*to_array(item, dtype)) for item in group]
         inputs.append(operands if parameter.is_list else operands[0])
     return ops.bind(op_type, _each(inputs, "element_type"), encoded), inputs
 
@@ -61,7 +60,7 @@ def _settle_type(op_type: str, type_attr: str, values: Sequence[Any], attrs: Map
     if type_attr in attrs:
         return DType.parse(attrs[type_attr])
     for value in values:
-        if isinstance(value, Tensor):
+        if isinstance(value, Node):
             return value.element_type
     allowed = ops.allowed_types(op_type, type_attr)
     typed = [value for value in values if hasattr(value, "dtype")]
@@ -71,9 +70,7 @@ def _settle_type(op_type: str, type_attr: str, values: Sequence[Any], attrs: Map
 
 
 def _unwrap(item: Any, parameter: ops.Parameter) -> Any:
-    if isinstance(item, Variable):
-        return item.handle if parameter.dtype is DType.resource else item.read()
-    return item
+    return node_of(item, parameter.dtype is DType.resource) if isinstance(item, Cover) else item
 
 
 def _each(inputs: Inputs, attribute: str) -> tuple[Any, ...]:
@@ -97,7 +94,7 @@ def infer_outputs(op: BoundOp, inputs: Inputs) -> tuple[Spec, ...]:
 
 def place(op: BoundOp, operands: Sequence[Operand], wanted: Device | None, client: TaskName) -> Device | None:
     """Where an op runs: with its resource, else where it is told to, else with its first remote input."""
-    tensors = [operand for operand in operands if isinstance(operand, Tensor)]
+    tensors = [operand for operand in operands if isinstance(operand, Node)]
     for tensor in tensors:
         if len(tensor.parts) > 1:
             if wanted is None or wanted.task not in (tasks := [part.task for part in tensor.parts]):
