@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import math
 import os
 import signal
 import threading
@@ -19,8 +18,8 @@ from support import MM, M, dequeue, eventually, new_queue, python, raises
 
 from cluster import RemoteError, protos
 from cluster.client.client import session_of
-from cluster.client.transport import chunked, requests, route
 from cluster.client.transport import courier as couriers
+from cluster.client.transport import requests
 from cluster.client.values.node import Result, node_of
 from cluster.native import addresses
 from cluster.native.addresses import TensorId
@@ -411,18 +410,3 @@ def test_tensors_that_live_until_python_ends_go_in_silence():
         sys.excepthook = lambda *_: kept
     """)
     assert "Exception" not in done.stderr
-
-
-@pytest.mark.parametrize("dtype", PLAIN, ids=lambda dtype: dtype.name)
-@pytest.mark.parametrize("shape", [(2**18,), (3, 1088, 67), (200_003,)], ids=["even", "ragged", "prime"])
-def test_copies_and_downloads_in_pieces_are_exact(client, sent, monkeypatch, dtype, shape):
-    for name in ("_DOWNLOAD_FROM_BYTES", "_COPY_FROM_BYTES", "_PIECE_BYTES"):
-        monkeypatch.setattr(chunked, name, 2**16 * dtype.numpy.itemsize * (1 if name == "_PIECE_BYTES" else 2))
-    monkeypatch.setattr(route, "INLINE_BYTES", 0)
-    size = math.prod(shape) * dtype.numpy.itemsize
-    bits = np.random.default_rng(1).integers(2 if dtype is DType.bool else 256, size=size, dtype="u1")
-    copied = client.tensor(bits.view(dtype.numpy).reshape(shape), "worker:1").to("worker:0")
-    updates = [item for items in sent for item in items if item.get("operation", {}).get("name") == "InplaceUpdate"]
-    assert (len(updates) > 2) == (shape != (200_003,))
-    fetched = client.op("Identity", copied).numpy()
-    assert (copied.shape, fetched.shape, fetched.tobytes()) == (shape, shape, bits.tobytes())

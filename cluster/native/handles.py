@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import mmap
 from typing import Any
 
 import numpy as np
@@ -18,9 +17,6 @@ from cluster.native.library import NativeError, api
 _LIGHT_BYTES = 2**16
 _HOST_CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
 _STRING_BYTES = 24
-_HUGE_PAGE = 2 * 2**20
-_madvise = ctypes.CDLL(None).madvise
-_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 class Handle:
@@ -112,9 +108,6 @@ def _copy_in(context: int, array: Array, dtype: DType) -> int:
         for string, content in zip(tensor.strings(array.size), array.flat, strict=True):
             api.TF_StringCopy(string, content, len(content))
     else:
-        if array.nbytes >= 2 * _HUGE_PAGE:
-            # Faulting in small pages takes longer than the copy.
-            _madvise(tensor.data & -mmap.PAGESIZE, array.nbytes, mmap.MADV_HUGEPAGE)
         np.copyto(tensor.array(dtype, array.shape), array)
     return int(api.TFE_NewTensorHandleFromTensor(context, tensor.pointer))
 

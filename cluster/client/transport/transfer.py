@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-from cluster.client.transport import chunked
 from cluster.client.transport.route import Router
 from cluster.client.transport.send_recv import send_and_receive
 from cluster.client.transport.value import Value
@@ -50,7 +49,7 @@ def move(router: Router, value: Value, target: Device) -> Handle:
     check_size(size, f"The tensor on {value.device.task}")
     if value.device.task == router.home.task and (pushed := router.choose(target).upload(value, size)):
         return pushed
-    return chunked.copy(router, value, target) or send_and_receive(router, value, target)
+    return send_and_receive(router, value, target)
 
 
 def download(router: Router, value: Value) -> Array:
@@ -59,6 +58,4 @@ def download(router: Router, value: Value) -> Array:
         return value.handle.view(value.dtype, value.shape).copy()
     if (answer := router.choose(value.device, downloads=True).download(value)) is not None:
         return answer
-    if (gathered := chunked.download(router, value)) is not None:
-        return gathered
     return move(router, value, router.home).view(value.dtype, value.shape)
