@@ -19,6 +19,7 @@ from cluster.control.preload import loading_client
 from cluster.control.task import Task
 from cluster.errors import ClusterError, Code, ConfigError, RemoteError, unknown
 from cluster.events import Event, History
+from cluster.faults.black_hole import BlackHole
 from cluster.faults.delay import Delay
 from cluster.faults.fail_graph_pass import FailGraphPass
 from cluster.faults.fail_kernel import FailKernel
@@ -357,6 +358,10 @@ class Cluster:
     def partition(self, source: object, target: object, one_way: bool = False) -> Fault:
         """Fail calls between two tasks, jobs or lists of them. With `one_way`, only calls that `source` makes."""
         return self._inject(Partition, source=source, target=target, one_way=one_way)
+
+    def black_hole(self, source: object, target: object, one_way: bool = False) -> Fault:
+        """Like `partition`, but calls get no answer instead of an error. They go on after the undo."""
+        return self._inject(BlackHole, source=source, target=target, one_way=one_way)
 
     def delay(self, source: object, target: object, seconds: object, one_way: bool = False) -> Fault:
         """Hold each message on the link. With `one_way`, only messages from `source`."""
