@@ -16,7 +16,13 @@ steps:
   - copy: {name: fine, source: v, task: worker:1}
   - heal
 
-  - delay: {name: slow, source: client:0, target: ps, seconds: 20ms}
+  - black_hole: [client:0, ps:0]
+  - read: v
+    timeout: 200ms
+    raises: DEADLINE_EXCEEDED
+  - heal
+
+  - delay: {name: slow, source: client:0, target: ps, seconds: 20ms, jitter: 5ms}
   - limit_bandwidth: {source: ps:0, target: worker, bytes_per_second: 1MB}
   - assign: {name: v, value: 4}
   - assign_sub: {name: v, value: 2}

@@ -5,7 +5,7 @@ import psutil
 import pytest
 from support import dequeue, eventually, new_queue, port_of, raises
 
-from cluster import ConfigError
+from cluster import ConfigError, RemoteError
 from cluster.client.client import session_of
 
 
@@ -201,3 +201,43 @@ def test_bad_faults_are_refused(world, start):
         with pytest.raises(ConfigError, match=reason):
             inject()
     assert cluster.faults == []
+
+
+def test_calls_into_a_black_hole_get_no_answer_until_the_undo(start):
+    cluster = start({"worker": 2}, network="proxied")
+    client = cluster.connect()
+    variable, tensor = client.variable(1.0, "worker:0"), client.tensor(2.0, "worker:0")
+    with cluster.black_hole("client:0", "worker:0"):
+        with client.options(timeout=0.3), raises("DEADLINE_EXCEEDED", match="worker:0 is cut off from client:0"):
+            variable.numpy()
+        assert client.op("Neg", 1, task="worker:1").numpy() == -1
+        with client.options(asynchronous=True):
+            waiting = client.op("Neg", tensor)
+        with client.options(timeout=0.3), raises("DEADLINE_EXCEEDED"):
+            waiting.wait()
+    assert (waiting.numpy(), variable.numpy()) == (-2, 1)
+    with cluster.black_hole("worker:1", "worker:0", one_way=True):
+        assert client.tensor(3, "worker:1").to("worker:0").numpy() == 3
+        with client.options(timeout=0.3), raises("DEADLINE_EXCEEDED"):
+            tensor.to("worker:1")
+    assert tensor.to("worker:1").numpy() == 2
+
+
+def test_a_seed_fails_the_same_requests_each_time(start):
+    cluster = start({"worker": 1}, network="proxied")
+    client = cluster.connect()
+
+    def fails():
+        try:
+            client.op("Neg", 1, task="worker:0")
+        except RemoteError:
+            return True
+        return False
+
+    def pattern(seed):
+        with cluster.fail_rpc("worker:0", probability=0.3, seed=seed):
+            return [fails() for _ in range(60)]
+
+    first = pattern(1)
+    assert first == pattern(1) != pattern(2)
+    assert 5 < sum(first) < 40

@@ -363,9 +363,11 @@ class Cluster:
         """Like `partition`, but calls get no answer instead of an error. They go on after the undo."""
         return self._inject(BlackHole, source=source, target=target, one_way=one_way)
 
-    def delay(self, source: object, target: object, seconds: object, one_way: bool = False) -> Fault:
-        """Hold each message on the link. With `one_way`, only messages from `source`."""
-        return self._inject(Delay, source=source, target=target, seconds=seconds, one_way=one_way)
+    def delay(
+        self, source: object, target: object, seconds: object, one_way: bool = False, jitter: object = 0
+    ) -> Fault:
+        """Hold each message for `seconds`, give or take `jitter`. With `one_way`, only those from `source`."""
+        return self._inject(Delay, source=source, target=target, seconds=seconds, one_way=one_way, jitter=jitter)
 
     def limit_bandwidth(self, source: object, target: object, bytes_per_second: object, one_way: bool = False) -> Fault:
         """Let only so many bytes a second pass in each direction. With `one_way`, only from `source`."""
@@ -384,9 +386,16 @@ class Cluster:
         code: object = "UNAVAILABLE",
         times: int | None = None,
         nth: int | None = None,
+        probability: float = 1,
+        seed: int = 0,
     ) -> Fault:
-        """Fail requests that the task serves, before they reach it: the next `times`, the `nth`, or all."""
-        return self._inject(FailRpc, task=task, method=method, code=code, times=times, nth=nth)
+        """Fail requests that the task serves, before they reach it: the next `times`, the `nth`, or all.
+
+        With a `probability`, each fails only by that chance. One `seed` always picks the same ones.
+        """
+        return self._inject(
+            FailRpc, task=task, method=method, code=code, times=times, nth=nth, probability=probability, seed=seed
+        )
 
     def heal(self) -> None:
         """Undo every network fault."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -40,6 +41,8 @@ class FailRpc(TaskFault, frozen=True, kw_only=True):
         "code": "The status code to fail with.",
         "times": "How many to fail. Default: all.",
         "nth": "The first to fail, counting from 1.",
+        "probability": "The chance that each fails, from 0 to 1. Default: 1.",
+        "seed": "Picks which requests the chance falls on. Default: 0.",
     }
     needs_proxy: ClassVar[bool] = True
 
@@ -47,11 +50,15 @@ class FailRpc(TaskFault, frozen=True, kw_only=True):
     code: Code = Code.UNAVAILABLE
     times: int | None = None
     nth: int | None = None
+    probability: float = 1
+    seed: int = 0
 
     def __post_init__(self) -> None:
         for name, count in (("times", self.times), ("nth", self.nth)):
             if count is not None and count < 1:
                 raise ConfigError(f"{name} is a whole number, at least 1; got {count!r}", name)
+        if not 0 <= self.probability <= 1:
+            raise ConfigError(f"a probability is from 0 to 1; got {self.probability:g}", "probability")
 
     def may_fail(self, callee: str, method: str) -> bool:
         if self.method is None:
@@ -69,13 +76,16 @@ class FailRpc(TaskFault, frozen=True, kw_only=True):
         failed = memory.get("failed", 0)
         if seen < (self.nth or 1) or failed == self._limit:
             return None
+        if random.Random(f"{self.seed} {seen}").random() >= self.probability:
+            return None
         memory["failed"] = failed + 1
         return Refusal(self.code, f"{method} was made to fail [fail_rpc on {self.task}]")
 
     @property
     def _limit(self) -> int | None:
         """`nth` alone fails that one request."""
-        return 1 if self.nth and self.times is None else self.times
+        return 1 if self.nth and self.times is None and self.probability == 1 else self.times
 
     def __str__(self) -> str:
-        return f"fail_rpc {self.method or 'calls'} on {self.task} with {self.code}"
+        chance = f", by a chance of {self.probability:g} with the seed {self.seed}" if self.probability < 1 else ""
+        return f"fail_rpc {self.method or 'calls'} on {self.task} with {self.code}{chance}"
