@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import shutil
 import signal
@@ -116,9 +115,7 @@ def launch(
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def execute(name: str | None, role: str | None, command: tuple[str, ...]) -> None:
     """Run a command with the TF_CONFIG of a running cluster."""
-    from cluster.hosts.picked_ports import picked_port_variables
-    from cluster.native.settings import server_variables
-    from cluster.network.guard.port_filter import GUARD_VARIABLE
+    from cluster.hosts import environment
     from cluster.network.keeper import PortKeeper
 
     with Cluster.attach(name) as cluster:
@@ -132,16 +129,13 @@ def execute(name: str | None, role: str | None, command: tuple[str, ...]) -> Non
     keeper.open(exposed=state.is_exposed)
     keeper.socket.set_inheritable(True)
     tf_config = definitions.tf_config({**state.addresses, task: f"{LOOPBACK}:{keeper.port}"}, task)
-    env = {"GRPC_FAIL_FAST": "use_caller", **os.environ, **server_variables(os.environ, task)}
-    env |= {} if state.is_exposed else picked_port_variables(os.environ)
     if keeper.guard:
         keeper.guard.channel.set_inheritable(True)
-        # The command may leave the work to a child that does not inherit the channel.
-        env[GUARD_VARIABLE] = str(keeper.guard.pid)
+    env = environment.for_exec(task, tf_config, state.is_exposed, keeper.guard.pid if keeper.guard else None)
     sys.stdout.flush()
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
-        os.execvpe(command[0], command, env | {"TF_CONFIG": json.dumps(tf_config)})
+        os.execvpe(command[0], command, env)
     except OSError as error:
         raise ConfigError(f"cannot run {command[0]}: {error.strerror}") from None
 

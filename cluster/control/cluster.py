@@ -43,8 +43,8 @@ if TYPE_CHECKING:
     from cluster.client.transport.view import ClusterView
     from cluster.control.named.publication import Publication
     from cluster.control.owner.owner import Owner
-    from cluster.control.owner.supervisor import Launch
     from cluster.control.programs.run import Run
+    from cluster.hosts.work.kind import Work
     from cluster.protos import Proto
 
 T = TypeVar("T")
@@ -141,7 +141,7 @@ class Cluster:
         with loading_client():
             return self._start({})
 
-    def _start(self, programs: Mapping[str, Launch]) -> Self:
+    def _start(self, programs: Mapping[str, Work]) -> Self:
         with self._lock:
             if self._started:
                 return self
@@ -420,7 +420,7 @@ class Cluster:
         if self._run and not self._run.is_finished:
             raise ClusterError("a program is running on this cluster already; wait for it first")
         plan = LaunchPlan.make(self.config, program, args, **options)
-        self._start({job: plan.launch for job in self.config.jobs if job not in plan.serve})
+        self._start({job: plan.program for job in self.config.jobs if job not in plan.serve})
 
         def begin() -> Run:
             self._run = Run(self._owner, plan, self._history)

@@ -3,47 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
 from cluster.faults.function_failure import FunctionFailure
+from cluster.hosts.work.kind import Preload, Work
 from cluster.topology.fields import signal_name
 from cluster.topology.names import TaskName
 
 START_SECONDS = 120.0
-Preload = Literal["library", "tensorflow", "nothing"]
-
-
-@dataclass(frozen=True)
-class Server:
-    server_def: bytes
-    title: str
-
-
-@dataclass(frozen=True)
-class Program:
-    """For a script or a module, `argv[0]` is its path or name.
-
-    `content` is a script's source or a pickled function, so that other hosts need no copy of either.
-    """
-
-    kind: Literal["script", "module", "command", "function"]
-    argv: tuple[str, ...] = ()
-    content: bytes = field(default=b"", repr=False)
-    import_path: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class TaskSpec:
-    """`job_env` is in place before TensorFlow loads; `task_env` only once the task is forked."""
+    """All that a host needs to start one life of a task. `tf_config` is for a program."""
 
     name: TaskName
     life: int
     port: int
-    work: Server | Program
-    preload: Preload
+    work: Work
     job_env: Mapping[str, str]
-    task_env: Mapping[str, str]
+    tf_config: Mapping[str, Any] | None
+    threads: int | None
     gpus: tuple[str, ...]
     directory: str
     stdout: str

@@ -8,8 +8,10 @@ from collections.abc import Mapping
 
 from cluster.errors import ConfigError, StartError
 from cluster.faults.function_failure import FunctionFailure
-from cluster.hosts.host import Notice, Notify, Preload, Server, TaskSpec
+from cluster.hosts.host import Notice, Notify, TaskSpec
 from cluster.hosts.local import LocalHost
+from cluster.hosts.work.kind import Preload
+from cluster.hosts.work.server import Server
 from cluster.native.library import NativeError
 from cluster.native.server import start_server
 from cluster.native.settings import configure_this_process

@@ -14,11 +14,12 @@ from typing import Any
 
 from cluster.errors import ClusterError, StartError
 from cluster.faults.function_failure import FunctionFailure
-from cluster.hosts.fork.forker import Forker, hold_forkers, task_environment
-from cluster.hosts.host import START_SECONDS, Notice, Notify, Preload, Program, TaskSpec, describe_exit
-from cluster.hosts.picked_ports import picked_port_variables
+from cluster.hosts import environment
+from cluster.hosts.fork.forker import Forker, hold_forkers
+from cluster.hosts.host import START_SECONDS, Notice, Notify, TaskSpec, describe_exit
 from cluster.hosts.proxy_process import ProxyProcess
-from cluster.native.settings import server_variables
+from cluster.hosts.work.graph_pass_test import GraphPassTest
+from cluster.hosts.work.kind import Preload, Work
 from cluster.network.channels import await_answer
 from cluster.network.keeper import PortKeeper
 
@@ -26,12 +27,14 @@ _REAP_SECONDS = 30.0
 _ARM_SECONDS = 10.0
 _FIRST_PROOF_SECONDS, _LAST_PROOF_SECONDS = 0.02, 0.5
 _DESCRIPTORS_PER_TASK = 8
+# What a forked process is to do, under which variables, and in which folder.
+_Order = tuple[Work, Mapping[str, str], str]
 
 
 class _Child:
     """One forked process, and the connection over which it is told what to do."""
 
-    def __init__(self, forker: Forker, life: int, descriptors: list[int], order: object, notify: Notify) -> None:
+    def __init__(self, forker: Forker, life: int, descriptors: list[int], order: _Order, notify: Notify) -> None:
         self.forker = forker
         self.life = life
         self.gone = threading.Event()
@@ -47,10 +50,10 @@ class _Child:
             self._talker.start()
             forker.fork(life, [theirs.fileno(), *descriptors], self._on_notice)
 
-    def _talk(self, order: tuple[object, ...]) -> None:
+    def _talk(self, order: _Order) -> None:
         with contextlib.suppress(OSError, EOFError):
             self._control.send(order)
-            while isinstance(order[0], Program):
+            while order[0].is_program:
                 self._notify(Notice(self.life, *self._control.recv()))
 
     def _on_notice(self, notice: Notice) -> None:
@@ -149,27 +152,20 @@ class LocalHost:
 
     def start(self, spec: TaskSpec) -> None:
         self._forget_children_on(spec.port)
-        env = {**spec.task_env, **task_environment(spec.preload, spec.job_env)}
-        env |= server_variables(env, spec.name)
-        if "TF_CONFIG" in spec.task_env:
-            env["TF_CONFIG"] = spec.task_env["TF_CONFIG"]
-        if spec.gpus:
-            env["CUDA_VISIBLE_DEVICES"] = ",".join(_physical_gpu(gpu) for gpu in spec.gpus)
-        forker = self._forker(spec.preload, spec.job_env)
-        keeper, is_program = self._keepers[spec.port], isinstance(spec.work, Program)
+        env = environment.for_task(spec, self._is_exposed)
+        forker, keeper = self._forker(spec.work.preload, spec.job_env), self._keepers[spec.port]
         keeper.open(exposed=self._is_exposed)
-        if is_program and not self._is_exposed:
-            env |= picked_port_variables(env)
         with open(spec.stdout, "ab") as stdout, open(spec.stderr, "ab") as stderr:
             descriptors = [stdout.fileno(), stderr.fileno(), keeper.socket.fileno()]
-            is_handed_connections = not (self._is_exposed or _may_need_setuid(spec))
+            # CUDA may load its driver through nvidia-modprobe, which is setuid.
+            is_handed_connections = not (self._is_exposed or spec.gpus or spec.work.may_need_setuid)
             if keeper.guard and is_handed_connections:
                 descriptors.append(keeper.guard.channel.fileno())
             child = _Child(forker, spec.life, descriptors, (spec.work, env, spec.directory), self._notify)
         self._children[spec.life] = (child, spec.port)
         if is_handed_connections:
             keeper.on_guard_death = lambda: child.kill_because("its guard had died, and no other can serve it")
-        if is_program and not self._is_exposed:
+        if spec.work.is_program and not self._is_exposed:
             threading.Thread(target=child.prove_once_it_serves, args=(keeper,), daemon=True).start()
 
     def await_ready(self, life: int) -> None:
@@ -198,7 +194,7 @@ class LocalHost:
         if not _graph_pass_verdict:
             forker = self._forker("library", {})
             with open(os.devnull, "wb") as nowhere:
-                order = (None, task_environment("library", {}), "/")
+                order = (GraphPassTest(), environment.for_loading("library", {}), "/")
                 child = _Child(forker, secrets.randbits(63), [nowhere.fileno()] * 2, order, lambda _: None)
             try:
                 _graph_pass_verdict.append(child.ask(None, START_SECONDS))
@@ -231,21 +227,3 @@ def _kill_all(children: list[_Child]) -> None:
     for child in children:
         child.gone.wait(_REAP_SECONDS)
         child.close()
-
-
-def _may_need_setuid(spec: TaskSpec) -> bool:
-    """Such a task's connections are relayed, since handing them over would disable setuid in it.
-
-    A command may be sudo or a container runtime, and CUDA may load its driver through nvidia-modprobe.
-    """
-    return bool(spec.gpus) or (isinstance(spec.work, Program) and spec.work.kind == "command")
-
-
-def _physical_gpu(gpu: str) -> str:
-    """An index counts within the GPUs that this process was given, as by a scheduler."""
-    if "CUDA_VISIBLE_DEVICES" not in os.environ or not gpu.isdigit():
-        return gpu
-    visible = [name.strip() for name in os.environ["CUDA_VISIBLE_DEVICES"].split(",") if name.strip()]
-    if int(gpu) >= len(visible):
-        raise StartError(f"it wants GPU {gpu}, but CUDA_VISIBLE_DEVICES lists only {len(visible)}")
-    return visible[int(gpu)]

@@ -85,7 +85,7 @@ class FaultBook:
         return status.ending if status.state is State.DEAD else None
 
     def runs_program(self, task: TaskName) -> bool:
-        return bool(self._supervisor.slots[task].launch)
+        return bool(self._supervisor.slots[task].program)
 
     def graph_pass_obstacle(self, task: TaskName) -> str | None:
         return self._supervisor.slots[task].site.host.graph_pass_obstacle()

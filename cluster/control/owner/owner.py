@@ -13,9 +13,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from cluster.control.owner.dead_clients import close_context
 from cluster.control.owner.fault_book import NEEDS_PROXY, FaultBook
 from cluster.control.owner.state_store import StateStore
-from cluster.control.owner.supervisor import Launch, Slot, Supervisor
+from cluster.control.owner.supervisor import Slot, Supervisor
 from cluster.errors import ClusterError, Code, ConfigError, RemoteError
 from cluster.events import Event, FaultEvent, History, TaskEvent
+from cluster.hosts.work.kind import Work
 from cluster.network.plan import Destination
 from cluster.topology.config import MAX_TASKS, Address, ClusterConfig, Job, Tasks
 from cluster.topology.fault_kind import FaultKind, LinkFault
@@ -53,7 +54,7 @@ class Owner:
         self._client_routes: dict[int, tuple[str, int]] = {}
         self._clients_lock = threading.Lock()
 
-    def start(self, programs: Mapping[str, Launch]) -> None:
+    def start(self, programs: Mapping[str, Work]) -> None:
         """Jobs in `programs` get their ports, and wait for a launch."""
         with self.changing():
             self.supervisor.connect(programs)
@@ -139,7 +140,7 @@ class Owner:
                 old.site.gpus_in_use.difference_update(old.gpus)
             # The new port is taken while the old one is still held, so that it really is another.
             new = self.supervisor.allot(task, old.job, Address())
-            new.life, new.attempts, new.launch, old.gpus = old.life, old.attempts, old.launch, ()
+            new.life, new.attempts, new.program, old.gpus = old.life, old.attempts, old.program, ()
             self.supervisor.free(old)
             self.revive([new], "replaced")
             return new.life.task

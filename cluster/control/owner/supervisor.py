@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import json
 import os
 import secrets
 import signal
@@ -19,7 +18,9 @@ from cluster.control.owner.sites import Site, Sites
 from cluster.control.owner.state_store import StateStore
 from cluster.errors import ClusterError, StartError
 from cluster.events import History, TaskEvent
-from cluster.hosts.host import START_SECONDS, Notice, Preload, Program, Server, TaskSpec, describe_exit
+from cluster.hosts.host import START_SECONDS, Notice, TaskSpec, describe_exit
+from cluster.hosts.work.kind import Work
+from cluster.hosts.work.server import Server
 from cluster.network.plan import Destination
 from cluster.topology import definitions
 from cluster.topology.config import LOOPBACK, Address, ClusterConfig, Job
@@ -30,16 +31,8 @@ _REAP_SECONDS = 30.0
 _LOG_TAIL_LINES = 12
 
 
-@dataclass(frozen=True)
-class Launch:
-    program: Program
-    preload: Preload
-    env: Mapping[str, str]
-
-
-def _loading(job: Job, launch: Launch | None) -> tuple[Preload, Mapping[str, str]]:
-    """What a task's fork server loads, and under which variables."""
-    return (launch.preload, {**job.env, **launch.env}) if launch else ("library", job.env)
+def _variables(job: Job, work: Work) -> dict[str, str]:
+    return {**job.env, **work.environment}
 
 
 def _working_folder() -> str:
@@ -73,7 +66,7 @@ class Life:
 
 @dataclass(eq=False)
 class Slot:
-    """What a task keeps from one life to the next. With a `launch`, its next life is that program."""
+    """What a task keeps from one life to the next. Without a `program`, its next life is a plain server."""
 
     name: TaskName
     job: Job
@@ -83,7 +76,7 @@ class Slot:
     gpus: tuple[str, ...]
     life: Life = field(init=False)
     attempts: int = 0
-    launch: Launch | None = None
+    program: Work | None = None
 
 
 class Supervisor:
@@ -104,11 +97,12 @@ class Supervisor:
         # Called with the name of a task that is no longer paused, whoever resumed or killed it.
         self.on_unpaused: Callable[[TaskName], None] = lambda _: None
 
-    def connect(self, launches: Mapping[str, Launch]) -> None:
+    def connect(self, programs: Mapping[str, Work]) -> None:
         self.sites.connect()
         for site in self.sites.remote or [self.sites.home]:
             for name, job in self._config.jobs.items():
-                site.host.prepare(*_loading(job, launches.get(name)))
+                work = programs.get(name) or Server()
+                site.host.prepare(work.preload, _variables(job, work))
         self.fabric.open()
         self._store.publish(is_direct=not self.fabric.is_proxied, is_exposed=self.fabric.is_exposed)
 
@@ -153,7 +147,7 @@ class Supervisor:
         try:
             self.fabric.route(
                 {
-                    s.address: (s.site, Destination(s.name, s.port, life.task.life, patient=bool(s.launch)))
+                    s.address: (s.site, Destination(s.name, s.port, life.task.life, patient=bool(s.program)))
                     for s, life in pairs
                 }
             )
@@ -180,7 +174,7 @@ class Supervisor:
     def _new_life(self, slot: Slot) -> Life:
         slot.attempts += 1
         stem = f"{self._log_folder}/{slot.name.job}-{slot.name.number}.{slot.attempts}"
-        suffixes = (logs.STDOUT_SUFFIX, ".log") if slot.launch else (".log",)
+        suffixes = (logs.STDOUT_SUFFIX, ".log") if slot.program else (".log",)
         own_logs = tuple(stem + suffix for suffix in suffixes) if self._log_folder else ()
         with self._naming(slot.name, ()):
             self._create_logs(own_logs)
@@ -189,7 +183,7 @@ class Supervisor:
             slot.address,
             secrets.randbits(63),
             host=slot.site.name,
-            is_program=bool(slot.launch),
+            is_program=bool(slot.program),
             ending="",
             log_files=slot.life.task.log_files + own_logs,
         )
@@ -225,24 +219,16 @@ class Supervisor:
         own = (
             addresses if slot.address.endswith(f":{slot.port}") else {**addresses, slot.name: f"{LOOPBACK}:{slot.port}"}
         )
-        env = {"TF_NUM_INTRAOP_THREADS": str(slot.job.threads)} if slot.job.threads else {}
-        if slot.launch:
-            env["TF_CONFIG"] = json.dumps(definitions.tf_config(own, slot.name))
-        if not slot.launch or any(name.job == "ps" for name in addresses):
-            # By default TensorFlow waits for a dead peer for ever.
-            env["GRPC_FAIL_FAST"] = "use_caller"
-        preload, job_env = _loading(slot.job, slot.launch)
+        work = slot.program or Server(self._server_def(slot, own), f"{slot.name} at {slot.address}")
         log_files = life.own_logs or (os.devnull,)
         return TaskSpec(
             name=slot.name,
             life=life.task.life,
             port=slot.port,
-            work=slot.launch.program
-            if slot.launch
-            else Server(self._server_def(slot, own), f"{slot.name} at {slot.address}"),
-            preload=preload,
-            job_env=job_env,
-            task_env=env,
+            work=work,
+            job_env=_variables(slot.job, work),
+            tf_config=definitions.tf_config(own, slot.name) if work.is_program else None,
+            threads=slot.job.threads,
             gpus=slot.gpus,
             directory=_working_folder(),
             stdout=log_files[0],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import io
 import linecache
@@ -18,9 +19,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cluster.control.owner.supervisor import Launch
+import cloudpickle
+
 from cluster.errors import ConfigError, unknown, within
-from cluster.hosts.host import Preload, Program
+from cluster.hosts.work.kind import Preload
+from cluster.hosts.work.program import Program
 from cluster.topology.config import ClusterConfig, check_environment
 from cluster.topology.fields import Duration, convert
 
@@ -43,7 +46,7 @@ def print_prefixed(task: str, line: str, is_stdout: bool) -> None:
 
 @dataclass(frozen=True)
 class LaunchPlan:
-    launch: Launch
+    program: Program
     serve: tuple[str, ...]
     max_restarts: int
     restart: Restart
@@ -78,13 +81,13 @@ class LaunchPlan:
         if convert(max_restarts, int) < 0:
             raise ConfigError(f"max_restarts is at least 0; got {max_restarts}", "max_restarts")
         if callable(program):
-            work, preload = _pickle(program, args, kwargs or {}), "tensorflow"
+            work = _pickle(program, args, kwargs or {})
         else:
             with within("module" if module else "script"):
                 argv = (os.fspath(program), *map(str, args))
-                work, preload = _locate(argv, module, fork, is_local=not (config.hosts or config.slurm))
+                work = _locate(argv, module, fork, is_local=not (config.hosts or config.slurm))
         return cls(
-            Launch(work, preload, check_environment(convert(env or {}, dict[str, str]))),  # type: ignore[arg-type]
+            dataclasses.replace(work, environment=check_environment(convert(env or {}, dict[str, str]))),
             served,
             int(max_restarts),
             convert(restart, Restart),
@@ -94,8 +97,6 @@ class LaunchPlan:
 
 
 def _pickle(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Program:
-    import cloudpickle
-
     sources: dict[str, list[str]] = {}
 
     def keep_code_whole(code: types.CodeType) -> tuple[object, ...]:
@@ -111,22 +112,22 @@ def _pickle(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[s
     except Exception as error:
         raise ConfigError(f"the function, or something that it uses, cannot be sent to a task: {error}") from error
     content = pickle.dumps((call.getvalue(), sources))
-    return Program("function", tuple(sys.argv[:1]), content, tuple(map(os.path.abspath, sys.path)))
+    return Program("function", "tensorflow", tuple(sys.argv[:1]), content, tuple(map(os.path.abspath, sys.path)))
 
 
-def _locate(argv: tuple[str, ...], module: bool, fork: bool, is_local: bool) -> tuple[Program, Preload]:
+def _locate(argv: tuple[str, ...], module: bool, fork: bool, is_local: bool) -> Program:
     if any("\0" in word for word in argv):
         raise ConfigError("a program's name and arguments cannot hold a NUL character")
     if module:
-        return Program("module", argv, import_path=(os.getcwd(),)), "tensorflow" if fork else "nothing"
+        return Program("module", "tensorflow" if fork else "nothing", argv, import_path=(os.getcwd(),))
     if not fork and not argv[0].endswith(".py"):
         if is_local and not shutil.which(argv[0]):
             raise ConfigError(f"{argv[0]}: no such command")
-        return Program("command", argv), "nothing"
+        return Program("command", "nothing", argv)
     try:
         source = Path(argv[0]).read_bytes()
     except OSError as error:
         hint = "; to run a command, add --no-fork" if shutil.which(argv[0]) else ""
         raise ConfigError(f"cannot read the script {argv[0]}: {error.strerror}{hint}") from None
-    script = Program("script", argv, source, (os.path.dirname(os.path.realpath(argv[0])),))
-    return script, "tensorflow" if fork and not _SETS_IMPORT_TIME_VARIABLE.search(source) else "nothing"
+    preload: Preload = "tensorflow" if fork and not _SETS_IMPORT_TIME_VARIABLE.search(source) else "nothing"
+    return Program("script", preload, argv, source, (os.path.dirname(os.path.realpath(argv[0])),))

@@ -44,7 +44,7 @@ class Run:
             slots = [slot for slot in self._slots() if slot.name.job not in plan.serve]
             owner.end(slots)
             for slot in slots:
-                slot.launch = plan.launch
+                slot.program = plan.program
                 self._reader.skip_to_end(slot.life.task.log_files)
             self._reader.missing.clear()
             self._names = [slot.name for slot in slots]
@@ -86,7 +86,7 @@ class Run:
 
     def _release_slots(self) -> None:
         for slot in self._slots():
-            slot.launch = None
+            slot.program = None
 
     def _supervise(self) -> None:
         try:
@@ -102,13 +102,13 @@ class Run:
         finally:
             try:
                 with self._owner.lock:
-                    self._terminate([slot for slot in self._slots() if slot.launch])
+                    self._terminate([slot for slot in self._slots() if slot.program])
                     self._release_slots()
             finally:
                 self._ended.set()
 
     def _is_done(self) -> bool:
-        programs = [slot.life for slot in self._slots() if slot.launch]
+        programs = [slot.life for slot in self._slots() if slot.program]
         if self._stopping.is_set():
             raise ProgramError("the program was stopped")
         if self._failed():
@@ -143,7 +143,7 @@ class Run:
         if may_restart and self._plan.restart is Restart.TASK:
             affected = [slot for slot in self._slots() if slot.life in failed]
         else:
-            affected = [slot for slot in self._slots() if may_restart or slot.launch]
+            affected = [slot for slot in self._slots() if may_restart or slot.program]
         stopped = [slot.life for slot in affected if slot.life.task.is_program and not slot.life.is_over]
         self._terminate(affected)
         setback = Setback.of(cause, list(dict.fromkeys(failed + stopped)))

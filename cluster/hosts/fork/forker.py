@@ -9,23 +9,17 @@ import socket
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 
-from cluster.hosts.host import Notice, Notify, Preload, describe_exit
+from cluster.hosts import environment
+from cluster.hosts.host import Notice, Notify, describe_exit
+from cluster.hosts.work.kind import Preload
 from cluster.installation import tensorflow_directory
-from cluster.spawn import Helper, allocator_settings, helper_command
+from cluster.spawn import Helper, helper_command
 
 # Variables that may be read while Python or TensorFlow loads, so a fork server is of no use if they differ.
 _READ_AT_LOAD = (
     *("TF_", "XLA_", "GRPC_", "KERAS_", "CUDA_", "ONEDNN_", "DNNL_", "OMP_", "MKL_", "OPENBLAS_"),
     *("PYTHON", "LD_", "GLIBC_", "MALLOC_", "LC_", "LANG"),
 )
-
-
-def task_environment(preload: Preload, job_env: Mapping[str, str]) -> dict[str, str]:
-    env = {**os.environ, "CUDA_VISIBLE_DEVICES": "", **job_env}
-    if preload == "library":
-        env.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
-        env |= allocator_settings(env)
-    return env
 
 
 class Forker:
@@ -97,7 +91,7 @@ class Forkers:
         self._holders = 1
 
     def get(self, preload: Preload, job_env: Mapping[str, str]) -> Forker:
-        env = task_environment(preload, job_env)
+        env = environment.for_loading(preload, job_env)
         relevant = {name: text for name, text in env.items() if name.startswith(_READ_AT_LOAD) or name in job_env}
         key = (preload, frozenset(relevant.items()))
         with self._lock:

@@ -33,8 +33,8 @@ def main(descriptor: int, owner: int) -> None:
         library.import_tensorflow()
     from cluster.hosts.fork import task_process
 
-    if preload != "library":
-        from cluster.hosts.fork import program_process  # noqa: F401
+    # Each task would otherwise import its work anew.
+    __import__("cluster.hosts.work.server" if preload == "library" else "cluster.hosts.work.program")
     # The collector would otherwise write to every object's page, and each child would get its own copy.
     gc.freeze()
     gc.enable()

@@ -15,8 +15,9 @@ from typing import Any, BinaryIO
 
 from cluster.errors import StartError
 from cluster.faults.function_failure import FunctionFailure
-from cluster.hosts.host import Notice, Notify, Preload, TaskSpec
+from cluster.hosts.host import Notice, Notify, TaskSpec
 from cluster.hosts.remote.lines import BEAT_SECONDS, Wire
+from cluster.hosts.work.kind import Preload
 from cluster.installation import versions
 from cluster.spawn import StderrFile
 

@@ -19,7 +19,7 @@ LOOPBACK = "127.0.0.1"
 # The guard dials from here, and lets in nothing that comes from here. While a port has no server, its dial comes back.
 GUARD_ADDRESS = "127.255.255.254"
 # Holds the pid of a guard, which stays for as long as any process has it set.
-GUARD_VARIABLE = "TFCLUSTER_GUARD"
+GUARD_VARIABLE = "TFCLUSTER_GUARD_PID"
 SECRET_BYTES = 16
 RESET_ON_CLOSE = (socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 

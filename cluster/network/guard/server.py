@@ -17,6 +17,7 @@ from cluster.network.guard.relay import relay
 from cluster.network.guard.socket_table import is_own_user, listeners_beside
 
 _HANDOVER_MILLISECONDS = 2000
+_EXEC_SECONDS = 0.1
 _FIRST_CHECK_SECONDS, _LAST_CHECK_SECONDS = 0.001, 0.25
 
 
@@ -153,8 +154,9 @@ class Guard:
 def _has_wards() -> bool:
     """Whether a process names this guard in its environment, and so may yet start a server on a kept port."""
     mark = f"{port_filter.GUARD_VARIABLE}={os.getpid()}\0".encode()
-    # Twice, for one that started a child and ended during the first round.
-    for _ in range(2):
+    # Twice, for a child that was just being started: during exec, a process shows no environment.
+    for pause in (0, _EXEC_SECONDS):
+        time.sleep(pause)
         for pid in filter(str.isdigit, os.listdir("/proc")):
             with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb") as environment:
                 if mark in environment.read():

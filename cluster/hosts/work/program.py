@@ -1,4 +1,4 @@
-"""Runs a user's program in a forked task, as `python` itself would."""
+"""A user's program, which runs in its task as `python` itself would run it."""
 
 from __future__ import annotations
 
@@ -13,16 +13,43 @@ import signal
 import sys
 import traceback
 import types
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
+from typing import ClassVar, Literal
 
 import cloudpickle
 
-from cluster.hosts.host import Program
 from cluster.hosts.site.sitecustomize import after_tensorflow_loads, guard_picked_ports
+from cluster.hosts.work.kind import Preload
 
 
-def run(program: Program, control: Connection) -> None:
+@dataclass(frozen=True)
+class Program:
+    """For a script or a module, `argv[0]` is its path or name.
+
+    `content` is a script's source or a pickled function, so that other hosts need no copy of either.
+    """
+
+    is_program: ClassVar[bool] = True
+
+    kind: Literal["script", "module", "command", "function"]
+    preload: Preload
+    argv: tuple[str, ...] = ()
+    content: bytes = field(default=b"", repr=False)
+    import_path: tuple[str, ...] = ()
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def may_need_setuid(self) -> bool:
+        # A command may be sudo or a container runtime.
+        return self.kind == "command"
+
+    def run(self, control: Connection) -> None:
+        _run(self, control)
+
+
+def _run(program: Program, control: Connection) -> None:
     """Returns or raises SystemExit, so that the interpreter joins threads and runs exit handlers as usual."""
     if program.kind == "command":
         _execute(program.argv)
