@@ -1,5 +1,7 @@
 """tfcluster: real TensorFlow clusters that start in a second, break on purpose, and leave nothing behind."""
 
+from cluster.version import __version__ as __version__
+
 # Names load on first use, because the commands, the pytest plugin and the fork server all import this package.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,7 +17,6 @@ if TYPE_CHECKING:
     from cluster.errors import CallError, ClusterError, Code, ConfigError, ProgramError, RemoteError, StartError
     from cluster.hosts.fork.forker import keep_warm
 
-__version__ = "0.1.0"
 _NAMES_BY_MODULE = {
     "client.client": ["Client"],
     "client.function": ["Function"],

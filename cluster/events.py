@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+
+_logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +26,9 @@ class TaskEvent(Event):
     detail: str = ""
     log_tail: str = ""
 
+    def __str__(self) -> str:
+        return f"{self.task} {self.change}" + (f": {self.detail}" if self.detail else "")
+
 
 @dataclass(frozen=True, kw_only=True)
 class FaultEvent(Event):
@@ -30,6 +36,9 @@ class FaultEvent(Event):
     description: str
     tasks: tuple[str, ...]
     active: bool
+
+    def __str__(self) -> str:
+        return f"{'injected' if self.active else 'undid'} {self.description}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +59,9 @@ class Failure:
 class StepStarted(Event):
     number: int
     summary: str
+
+    def __str__(self) -> str:
+        return f"step {self.number}: {self.summary}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +99,8 @@ class History:
     def note(self, event: Event) -> None:
         """For the owner of a cluster, which must go on whatever becomes of a listener."""
         self.events.append(event)
+        if isinstance(event, TaskEvent | FaultEvent | StepStarted):
+            _logger.info("%s", event)
         for listener in self._listeners:
             try:
                 listener(event)

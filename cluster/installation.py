@@ -6,8 +6,8 @@ import os
 import re
 import sys
 
-import cluster
 from cluster.errors import StartError
+from cluster.version import __version__
 
 
 def require_linux() -> None:
@@ -35,7 +35,7 @@ def versions() -> dict[str, str | None]:
         (re.fullmatch(r"(?:tensorflow(?:_cpu|_cpu_aws)?|tf_nightly\w*)-(.+)\.dist-info", name) for name in records),
     )
     return {
-        "tfcluster": cluster.__version__,
+        "tfcluster": __version__,
         "Python": f"{sys.version_info.major}.{sys.version_info.minor}",
         "TensorFlow": next((match[1] for match in found), None),
     }

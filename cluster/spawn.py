@@ -6,8 +6,6 @@ import subprocess
 import sys
 from collections.abc import Mapping
 
-import cluster
-
 # The package is found where the owner found it, and its folder does not stay on the path of users' programs.
 _BOOTSTRAP = (
     "import sys; sys.path.insert(0, sys.argv[1]); import cluster; del sys.path[0]; "
@@ -38,7 +36,7 @@ class StderrFile:
 
 def helper_command(module: str, standard_library_only: bool = False) -> list[str]:
     """Runs `module.main` with the numbers that are added to it. Without site packages it starts sooner."""
-    root = os.path.dirname(os.path.dirname(os.path.abspath(cluster.__file__)))
+    root = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
     flags = ["-I", "-S"] if standard_library_only else ["-P"]
     return [sys.executable, *flags, "-c", _BOOTSTRAP.format(module=module), root]
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
+import logging
 import os
 import signal
 import sys
@@ -33,8 +35,33 @@ _USUAL_WORDS = {"start": "up", "stop": "down", "status": "ps", "list": "ls"}
 _MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}
 
 
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return f"tfcluster {record.relativeCreated / 1000:7.3f} s  {printable(super().format(record))}"
+
+
+def _show_log(_context: click.Context, _option: click.Parameter, count: int) -> None:
+    if count:
+        (handler := logging.StreamHandler()).setFormatter(_Formatter())
+        logger = logging.getLogger("cluster")
+        logger.handlers, logger.propagate = [handler], False
+        logger.setLevel(logging.INFO if count == 1 else logging.DEBUG)
+
+
+_verbose = click.option(
+    "-v",
+    "--verbose",
+    count=True,
+    expose_value=False,
+    callback=_show_log,
+    help="Say on stderr what tfcluster is doing. With -vv, each call too.",
+)
+
+
+@functools.cache
 def _commands_in(module: str) -> dict[str, click.Command]:
-    return {command.name: command for command in importlib.import_module(f"cluster.commands.{module}").COMMANDS}
+    commands = importlib.import_module(f"cluster.commands.{module}").COMMANDS
+    return {command.name: _verbose(command) for command in commands}
 
 
 class _Commands(click.Group):
@@ -64,6 +91,7 @@ class _Commands(click.Group):
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(cluster.__version__, prog_name="tfcluster")
+@_verbose
 def tfcluster() -> None:
     """Start real TensorFlow clusters, run work on them, and break them on purpose."""
 

@@ -10,12 +10,13 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from cluster import forks
 from cluster.control import logs
 from cluster.control.fault import Fault
 from cluster.control.preload import loading_client
+from cluster.control.programs.output import Output, print_prefixed
 from cluster.control.task import Task
 from cluster.errors import ClusterError, Code, ConfigError, RemoteError, unknown
 from cluster.events import Event, History
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from cluster.client.client import Client
     from cluster.client.session.session import Session
     from cluster.client.transport.view import ClusterView
+    from cluster.control.interface import ClusterControl
     from cluster.control.named.publication import Publication
     from cluster.control.owner.owner import Owner
     from cluster.control.programs.run import Run
@@ -91,8 +93,9 @@ class Cluster:
         self.name = name
         self._log_dir = None if log_dir is None else os.fspath(log_dir)
         self._history = history or History()
-        self._started: Owner | None = None
-        self._is_attached = False
+        self._started: ClusterControl | None = None
+        # The same, unless another process owns the cluster.
+        self._owner: Owner | None = None
         self._publication: Publication | None = None
         self._attachment: Attachment | None = None
         self._sessions: set[Session] = set()
@@ -120,12 +123,11 @@ class Cluster:
     @classmethod
     def attach(cls, name: str | None = None) -> Self:
         """A cluster that another process runs. `stop` only lets go of it; `down` ends it."""
-        from cluster.control.named.publication import OwnerProxy
+        from cluster.control.named.owner_proxy import OwnerProxy
 
         proxy = OwnerProxy(name)
-        owner = cast("Owner", proxy)
-        cluster = cls(owner.config(), name=proxy.name)
-        cluster._started, cluster._is_attached = owner, True
+        cluster = cls(proxy.config(), name=proxy.name)
+        cluster._started = proxy
         atexit.register(cluster.stop)
         return cluster
 
@@ -154,16 +156,16 @@ class Cluster:
 
                     self._publication = Publication(self.name)
                     self.name = self._publication.name
-                self._started = Owner(self.config, self._history, self._log_dir)
+                self._started = self._owner = Owner(self.config, self._history, self._log_dir)
                 atexit.register(self.stop)
-                self._started.start(programs)
+                self._owner.start(programs)
                 if self._publication:
-                    self._publication.serve(self._started, self.stop)
+                    self._publication.serve(self._owner, self.stop)
             except BaseException:
                 try:
                     uninterrupted(self._close_all)
                 finally:
-                    self._started = None
+                    self._started = self._owner = None
                 raise
             finally:
                 self._starting_thread = None
@@ -191,7 +193,7 @@ class Cluster:
                 self._publication = None
                 cleanup.callback(publication.close)
             if self._started:
-                cleanup.callback(cast(Any, self._started).close if self._is_attached else self._started.stop)
+                cleanup.callback(self._started.close)
             if self._run:
                 cleanup.callback(self._run.stop)
             if self._attachment:
@@ -203,8 +205,8 @@ class Cluster:
     def down(self) -> None:
         """Stop the cluster, even if another process runs it."""
         self._check_not_inherited()
-        if self._is_attached:
-            cast(Any, self._started).shut_down()
+        if self._started and not self._owner:
+            self._started.shut_down()
         self.stop()
 
     def join(self) -> None:
@@ -220,7 +222,7 @@ class Cluster:
         self.stop()
 
     @property
-    def _owner(self) -> Owner:
+    def _control(self) -> ClusterControl:
         if not self._started:
             self.start()
         self._check_not_inherited()
@@ -228,17 +230,17 @@ class Cluster:
         return self._started
 
     def _check_not_inherited(self) -> None:
-        if self._started and not self._is_attached and os.getpid() != self._pid:
+        if self._owner and os.getpid() != self._pid:
             raise forks.refusal("This cluster belongs to the process from which this one was forked")
 
     @property
     def outlives_clients(self) -> bool:
         """Whether the servers are still there after `stop`, and so must be told to drop a client's state."""
-        return self._is_attached or self.config.in_process
+        return not self._owner or self.config.in_process
 
     @property
     def state(self) -> ClusterState:
-        return self._owner.state()
+        return self._control.state()
 
     @property
     def tasks(self) -> Mapping[str, Task]:
@@ -257,7 +259,7 @@ class Cluster:
 
     @property
     def events(self) -> list[Event]:
-        return self._owner.events()
+        return self._control.events()
 
     def cluster_def(self) -> Proto:
         return definitions.cluster_def(self.state.addresses)
@@ -302,7 +304,7 @@ class Cluster:
         )
 
     def _admit(self, open_session: Callable[[ClusterView], Session]) -> Session:
-        self._sessions.add(session := open_session(self._owner))
+        self._sessions.add(session := open_session(self._control))
         return session
 
     def attach_tensorflow(self) -> None:
@@ -311,29 +313,29 @@ class Cluster:
         from cluster.client.attachment import Attachment
 
         if not self._attachment or self._attachment is not Attachment.current:
-            self._attachment = Attachment(self._owner)
+            self._attachment = Attachment(self._control)
 
     def add(self, job: str) -> Task:
         """Start one more task in the job, under an index that the job has never had."""
-        return self._handle(self._change(self._owner.add, str(job)))
+        return self._handle(self._change(self._control.add, str(job)))
 
     def remove(self, task: object) -> None:
-        self._change(self._owner.remove, self._task(task))
+        self._change(self._control.remove, self._task(task))
 
     def replace(self, task: object) -> Task:
         """Kill the task, and start a new one of the same name on another port."""
-        return self._handle(self._change(self._owner.replace, self._task(task)))
+        return self._handle(self._change(self._control.replace, self._task(task)))
 
     def restart(self, task: object) -> Task:
         """Kill the task if it is alive, and start a new one of the same name on the same port."""
-        return self._handle(self._change(self._owner.restart, self._task(task)))
+        return self._handle(self._change(self._control.restart, self._task(task)))
 
     def kill(self, task: object, signal: object = "KILL") -> KillOutcome:
         """Returns "killed" once the task is dead, "survived" if it still runs after two seconds, or "already dead".
 
         Only "killed" is true. Raises RemoteError if the task ran a program, and that has ended.
         """
-        return self._change(self._owner.kill, self._task(task), Signal.parse(signal))
+        return self._change(self._control.kill, self._task(task), Signal.parse(signal))
 
     def pause(self, task: object) -> Fault:
         """Freeze the task's process, as a long stall would."""
@@ -341,7 +343,7 @@ class Cluster:
 
     def resume(self, task: object) -> None:
         """Undo every pause of the task."""
-        self._change(self._owner.resume, self._task(task))
+        self._change(self._control.resume, self._task(task))
 
     def fail_graph_pass(
         self, task: object, code: object = "INTERNAL", message: str = "injected failure", node: str | None = None
@@ -377,7 +379,7 @@ class Cluster:
 
     def reset_connections(self, source: object, target: object) -> None:
         """Break the link's TCP connections, and the calls on them, once."""
-        self._change(self._owner.reset, self._parse(LinkFault, source=source, target=target))
+        self._change(self._control.reset, self._parse(LinkFault, source=source, target=target))
 
     def fail_rpc(
         self,
@@ -405,24 +407,52 @@ class Cluster:
         """Undo every lasting fault."""
         self._undo(*self.state.faults)
 
-    def launch(self, program: Any, args: Sequence[Any] = (), **options: Any) -> Run:
+    def launch(
+        self,
+        program: str | os.PathLike[str] | Callable[..., Any],
+        args: Sequence[Any] = (),
+        *,
+        kwargs: Mapping[str, Any] | None = None,
+        module: bool = False,
+        fork: bool = True,
+        serve: Sequence[str] | str = (),
+        env: Mapping[str, Any] | None = None,
+        max_restarts: int = 0,
+        restart: str = "group",
+        timeout: float | str | None = None,
+        output: Output | None = print_prefixed,
+    ) -> Run:
         """Run a script or a function on the tasks, in place of their servers. Returns while it runs.
 
-        The options are `serve` (jobs that keep plain servers), `max_restarts`, `restart` ("group" or "task"),
-        `timeout`, `env`, `kwargs`, `module`, `fork`, and `output` (called with each line; None for silence).
+        The jobs in `serve` keep plain servers. `restart` is "group" or "task". `output` is called with the task, each
+        line, and whether that is from stdout; None is for silence.
         """
         from cluster.control.programs.launch_plan import LaunchPlan
         from cluster.control.programs.run import Run
 
-        if self._is_attached:
+        if self._started and not self._owner:
             raise ConfigError("only the process that started a cluster can launch a program on it")
         self._check_not_inherited()
         if self._run and not self._run.is_finished:
             raise ClusterError("a program is running on this cluster already; wait for it first")
-        plan = LaunchPlan.make(self.config, program, args, **options)
+        plan = LaunchPlan.make(
+            self.config,
+            program,
+            args,
+            kwargs=kwargs,
+            module=module,
+            fork=fork,
+            serve=serve,
+            env=env,
+            max_restarts=max_restarts,
+            restart=restart,
+            timeout=timeout,
+            output=output,
+        )
         self._start({job: plan.program for job in self.config.jobs if job not in plan.serve})
 
         def begin() -> Run:
+            assert self._owner
             self._run = Run(self._owner, plan, self._history)
             return self._run
 
@@ -485,7 +515,7 @@ class Cluster:
         # Random, since kernel labels made from it live on in processes that serve many clusters.
         handle = Fault(self._undo, secrets.randbits(48), fault)
         try:
-            self._change(self._owner.inject, handle.id, fault)
+            self._change(self._control.inject, handle.id, fault)
         except KeyboardInterrupt:
             # The caller never gets the handle.
             handle.undo()
@@ -494,7 +524,7 @@ class Cluster:
 
     def _undo(self, *fault_ids: int) -> None:
         if fault_ids and not self.state.stopped:
-            self._change(self._owner.undo, fault_ids)
+            self._change(self._control.undo, fault_ids)
 
     def __repr__(self) -> str:
         if not self._started or (state := self._started.state()).stopped:

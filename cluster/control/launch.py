@@ -2,22 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from cluster.control.cluster import Cluster
+from cluster.control.programs.output import Output, print_prefixed
 
-_CLUSTER_OPTIONS = ("network", "hosts", "slurm", "name", "log_dir")
 
-
-def launch(program: Any, jobs: Mapping[str, Any], args: Sequence[Any] = (), **options: Any) -> dict[str, Any]:
+def launch(
+    program: str | os.PathLike[str] | Callable[..., Any],
+    jobs: Mapping[str, Any],
+    args: Sequence[Any] = (),
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    module: bool = False,
+    fork: bool = True,
+    serve: Sequence[str] | str = (),
+    env: Mapping[str, Any] | None = None,
+    max_restarts: int = 0,
+    restart: str = "group",
+    timeout: float | str | None = None,
+    output: Output | None = print_prefixed,
+    network: str | None = None,
+    hosts: Sequence[Any] | None = None,
+    slurm: bool | None = None,
+    name: str | None = None,
+    log_dir: str | os.PathLike[str] | None = None,
+) -> dict[str, Any]:
     """Call a function, or run a script, on every task with its TF_CONFIG. Returns each task's return value.
 
-    Takes the options of `Cluster` and of `Cluster.launch`. Raises ProgramError, with the traceback of the task
+    The options are those of `Cluster.launch` and of `Cluster`. Raises ProgramError, with the traceback of the task
     that failed first.
     """
-    cluster = Cluster(jobs, **{key: options.pop(key) for key in _CLUSTER_OPTIONS if key in options})
+    cluster = Cluster(jobs, network=network, hosts=hosts, slurm=slurm, name=name, log_dir=log_dir)
     try:
-        return cluster.launch(program, args, **options).wait()
+        return cluster.launch(
+            program,
+            args,
+            kwargs=kwargs,
+            module=module,
+            fork=fork,
+            serve=serve,
+            env=env,
+            max_restarts=max_restarts,
+            restart=restart,
+            timeout=timeout,
+            output=output,
+        ).wait()
     finally:
         cluster.stop()

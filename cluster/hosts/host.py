@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
+from cluster import rpc
 from cluster.faults.function_failure import FunctionFailure
 from cluster.hosts.work.kind import Preload, Work
 from cluster.topology.fields import signal_name
@@ -68,8 +69,8 @@ class Host(Protocol):
     def graph_pass_obstacle(self) -> str | None:
         """Why the graph pass cannot be used here, if it cannot."""
 
-    def proxy(self, command: str, *arguments: object) -> Any:
-        """Call a method of this host's `Proxy`, which starts on first use."""
+    def ask_proxy(self, request: rpc.Request) -> Any:
+        """Pass a request of `ProxyControl` to this host's proxy, which starts on first use."""
 
     def close(self) -> None:
         """Kill and reap every task, then free every port."""

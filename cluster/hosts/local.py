@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from multiprocessing.connection import Pipe
 from typing import Any
 
+from cluster import rpc
 from cluster.errors import ClusterError, StartError
 from cluster.faults.function_failure import FunctionFailure
 from cluster.hosts import environment
@@ -202,9 +203,9 @@ class LocalHost:
                 _kill_all([child])
         return _graph_pass_verdict[0]
 
-    def proxy(self, command: str, *arguments: object) -> Any:
+    def ask_proxy(self, request: rpc.Request) -> Any:
         self._proxy = self._proxy or ProxyProcess()
-        return self._proxy.ask(command, arguments)
+        return self._proxy.ask(request)
 
     def close(self) -> None:
         if self._proxy:

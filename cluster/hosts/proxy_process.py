@@ -7,6 +7,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 from typing import Any
 
+from cluster import rpc
 from cluster.errors import ClusterError, StartError
 from cluster.network.guard_process import GuardProcess
 from cluster.network.keeper import PortKeeper
@@ -30,18 +31,17 @@ class ProxyProcess:
         self._guard.on_death.append(self._helper.process.kill)
         self._keepers: dict[str, PortKeeper] = {}
         self._lock = threading.Lock()
-        self._unanswered = 0
 
-    def ask(self, command: str, arguments: tuple[Any, ...]) -> Any:
-        if command == "listen":
-            return self._listen(*arguments)
-        answer = self._ask(command, arguments)
-        if command == "unlisten" and (keeper := self._keepers.pop(arguments[0], None)):
+    def ask(self, request: rpc.Request) -> Any:
+        """The keepers of the proxy's ports are here, with this process's guard."""
+        if request.method == "listen":
+            return self._listen(*request.arguments)
+        answer = self._send(request)
+        if request.method == "unlisten" and (keeper := self._keepers.pop(request.arguments[0], None)):
             keeper.close()
         return answer
 
     def _listen(self, host: str, port: int) -> int:
-        """Serve an advertised address. Returns its port, or 0 if that is taken."""
         try:
             # A host other than 127.0.0.1 is this cluster's own, and may sit beside a task's keeper for all hosts.
             keeper = PortKeeper(port, host, beside_others=host != LOOPBACK and bool(port))
@@ -49,26 +49,22 @@ class ProxyProcess:
             return 0
         self._keepers[f"{host}:{keeper.port}"] = keeper
         keeper.open()
-        self._ask("listen", (host, keeper.port), keeper.socket.fileno())
+        self._send(rpc.Request.of("listen", host, keeper.port), keeper.socket.fileno())
         keeper.prove()
         return keeper.port
 
-    def _ask(self, command: str, arguments: tuple[object, ...], keeper: int | None = None) -> Any:
+    def _send(self, request: rpc.Request, keeper: int | None = None) -> Any:
         with self._lock:
             try:
-                self._control.send((command, arguments))
+                self._control.send(request)
                 if keeper is not None:
                     self._send_descriptor(keeper)
-                self._unanswered += 1
-                # An earlier caller may have been interrupted before it read its answer.
-                while self._control.poll(_ANSWER_SECONDS):
-                    answer = self._control.recv()
-                    self._unanswered -= 1
-                    if not self._unanswered:
-                        return answer
+                answer = rpc.await_answer(self._control, request, _ANSWER_SECONDS)
             except (OSError, EOFError):
                 raise ClusterError("the network proxy is gone") from None
-        raise ClusterError(f"the network proxy gave no answer in {_ANSWER_SECONDS:g} s")
+        if not answer:
+            raise ClusterError(f"the network proxy gave no answer in {_ANSWER_SECONDS:g} s")
+        return answer.outcome()
 
     def _send_descriptor(self, descriptor: int) -> None:
         send_handle(self._control, descriptor, None)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from cluster.topology.fault_kind import FaultKind
+from cluster.topology.fault_kind import FaultKind, LinkFault
 from cluster.topology.names import TaskName
 
 
@@ -41,6 +41,21 @@ class Identity(NamedTuple):
 
     def __repr__(self) -> str:
         return "Identity(...)"
+
+
+class ProxyControl(Protocol):
+    """What the owner of a cluster asks of a host's proxy."""
+
+    def listen(self, host: str, port: int) -> int:
+        """Serve an advertised address. Returns its port, or 0 if that is taken."""
+
+    def unlisten(self, address: str) -> None: ...
+
+    def open_gateway(self, identity: Identity) -> int: ...
+
+    def follow(self, plan: ProxyPlan) -> None: ...
+
+    def reset(self, link: LinkFault) -> None: ...
 
 
 TLS_NAME = "tfcluster"

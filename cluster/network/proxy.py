@@ -17,13 +17,14 @@ from typing import Any
 
 import grpc
 
+from cluster import rpc
 from cluster.errors import Code
 from cluster.native.settings import USER_AGENT_PREFIX
 from cluster.network import messages
 from cluster.network.channels import ANY_SIZE, CHANNEL_OPTIONS
 from cluster.network.conditions import Conditions, RefusalError, is_spared
 from cluster.network.guard.handover import offer_accepts
-from cluster.network.plan import TLS_NAME, Destination, Identity, ProxyPlan
+from cluster.network.plan import TLS_NAME, Destination, Identity, ProxyControl, ProxyPlan
 from cluster.network.sockets import sever
 from cluster.topology.fault_kind import LinkFault
 
@@ -243,13 +244,15 @@ def main(descriptor: int, owner: int) -> None:
         await asyncio.Event().wait()
 
     def obey(proxy: Proxy, loop: asyncio.AbstractEventLoop) -> None:
+        def call(request: rpc.Request) -> Any:
+            if request.method == "listen":
+                request = request._replace(arguments=(*request.arguments, recv_handle(control)))
+            return asyncio.run_coroutine_threadsafe(rpc.on(proxy)(request), loop).result()
+
         try:
             while os.getppid() == owner:
                 if control.poll(_OWNER_CHECK_SECONDS):
-                    command, arguments = control.recv()
-                    if command == "listen":
-                        arguments = (*arguments, recv_handle(control))
-                    control.send(asyncio.run_coroutine_threadsafe(getattr(proxy, command)(*arguments), loop).result())
+                    control.send(rpc.perform(control.recv(), ProxyControl, call))
         finally:
             os._exit(0)
 

@@ -39,6 +39,7 @@ class Launch(_WaitingStep, frozen=True):
             "program": programs[0],
             "args": [argument.replace("{scratch}", stage.scratch_folder) for argument in self.args],
             "env": {name: text.replace("{scratch}", stage.scratch_folder) for name, text in self.env.items()},
+            "kwargs": None,
             "module": bool(self.module),
             "fork": not self.command,
             "serve": self.serve,

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from cluster.client.client import Client
     from cluster.client.session.session import Session
     from cluster.control.programs.run import Run
-    from cluster.scenario.workload_steps import WorkloadProcess
+    from cluster.scenario.workload_process import WorkloadProcess
 
 
 class Roster:

@@ -2,45 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-import socket
-from multiprocessing.connection import Connection
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from cluster.errors import ClusterError, ConfigError, unknown
 from cluster.events import TaskEvent
-from cluster.hosts.host import describe_exit
 from cluster.scenario.stage import Stage
 from cluster.scenario.step import MismatchError, Name, Step
 from cluster.scenario.workload import take_lock
-from cluster.spawn import Helper, helper_command
+from cluster.scenario.workload_process import WorkloadProcess
 from cluster.topology.state import State
 
 _MAX_THREADS = 256
 _RELEASE_SECONDS = 30.0
-
-
-class WorkloadProcess:
-    def __init__(self, stage: Stage, *order: object) -> None:
-        self.cluster = stage.cluster
-        ours, theirs = socket.socketpair()
-        ours.settimeout(None)
-        self._helper = Helper(helper_command("cluster.scenario.workload"), theirs)
-        self._channel = stage.cleanup.enter_context(Connection(ours.detach()))
-        stage.cleanup.callback(self.kill)
-        self.ask((self.cluster.name, *order))
-
-    def ask(self, request: object) -> Any:
-        with contextlib.suppress(ConnectionError, EOFError):
-            self._channel.send(request)
-            return self._channel.recv()
-        last_words = self._helper.reap()
-        raise ClusterError(f"The workload's process {describe_exit(self._helper.process.returncode)}. {last_words}")
-
-    def kill(self) -> None:
-        if self._helper.process.returncode is None:
-            self._helper.process.kill()
-            self._helper.reap()
 
 
 class StartWorkload(Step, frozen=True):
@@ -60,7 +33,7 @@ class StartWorkload(Step, frozen=True):
         stage.workloads[self.name] = None
 
     def run(self, stage: Stage) -> None:
-        stage.workloads[self.name] = WorkloadProcess(stage, self.name, self.threads, self.seed)
+        stage.workloads[self.name] = WorkloadProcess(stage.cluster, stage.cleanup, self.name, self.threads, self.seed)
 
 
 class StopWorkload(Step, frozen=True):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import logging
 import math
 import secrets
 import time
@@ -27,6 +28,7 @@ from cluster.native.library import NativeError
 from cluster.topology.names import Device, TaskName
 from cluster.topology.state import ClusterState, State
 
+_logger = logging.getLogger(__name__)
 MAX_PENDING_CALLS = 10_000
 _MAX_UNSEEN_ERRORS = 1000
 _DEATH_NOTICE_SECONDS = 0.5
@@ -258,6 +260,7 @@ class Session:
             raise diagnosis.stale_handle(self.view.state(), task, value.life)
 
     def _run(self, call: Call) -> Any:
+        _logger.debug("%s: %s on %s", self.name, call.what, call.focus)
         try:
             for need in call.needs:
                 if need.error:

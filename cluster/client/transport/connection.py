@@ -6,6 +6,7 @@ A context leaks its server and threads, so each is given a ServerDef once, then 
 from __future__ import annotations
 
 import itertools
+import logging
 import os
 import threading
 import time
@@ -29,6 +30,7 @@ from cluster.topology.config import LOOPBACK, MAX_TASKS
 from cluster.topology.names import TaskName
 from cluster.topology.state import ClusterState, State
 
+_logger = logging.getLogger(__name__)
 _RETRY_SECONDS = 5.0
 # Every task makes a pool for each client, on which the nodes of its functions run.
 _MIN_FUNCTION_THREADS = 8
@@ -162,6 +164,7 @@ class Connection:
                         if not self.blocker(state := self.view.state()):
                             self._update(self.view, state)
                 except NativeError as error:
+                    _logger.debug("the update of %s failed: %s", self.settings.name, error)
                     # Most likely a task has just died, and the next state will say so.
                     if time.monotonic() > give_up:
                         message = f"{self.settings.name} could not join the cluster.\n{error}"
@@ -181,6 +184,7 @@ class Connection:
         server_def = definitions.server_def(dialled, self.settings.name, self._config)
         server_def.port = self._keeper.port
         self._is_current = False
+        _logger.info("%s joins %s", self.settings.name, ", ".join(members) or "no task")
         if self.context.id:
             self.context.update_server_def(server_def.SerializeToString())
         else:

@@ -13,6 +13,7 @@ import os
 import re
 import socket
 import stat
+import struct
 import time
 from collections.abc import Iterator
 
@@ -170,3 +171,9 @@ def await_release(name: str, timeout: float) -> bool:
             return False
         time.sleep(0.01)
     return True
+
+
+def peer_is_this_user(connection: socket.socket) -> bool:
+    """Messages are pickles, so neither end may listen to anyone else."""
+    _, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return bool(uid == os.geteuid())

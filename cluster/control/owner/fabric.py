@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import secrets
 import threading
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 from cluster.control.owner.sites import Site, Sites
 from cluster.errors import ClusterError, StartError
@@ -40,7 +39,7 @@ class Fabric:
 
             identity = new_identity()
             for site in self._sites.with_proxies:
-                self._gateways[site] = f"{site.address}:{site.host.proxy('open_gateway', identity)}"
+                self._gateways[site] = f"{site.address}:{site.proxy.open_gateway(identity)}"
 
     def reserve(self, site: Site, wanted: Address) -> tuple[int, str]:
         """The port for a server to listen on, and the address that the cluster advertises for it."""
@@ -69,8 +68,8 @@ class Fabric:
 
     def _listen(self, host: str, port: int) -> int:
         home, *others = self._sites.with_proxies
-        front: int = home.host.proxy("listen", host, port)
-        if front and not all(self._ask(others, "listen", host, front)):
+        front = home.proxy.listen(host, port)
+        if front and not all(self._ask(others, lambda site: site.proxy.listen(host, front))):
             self.withdraw(f"{host}:{front}")
             return 0
         return front
@@ -79,7 +78,7 @@ class Fabric:
         if self.is_proxied:
             with self._lock:
                 self._routes.pop(address, None)
-                list(self._ask(self._sites.with_proxies, "unlisten", address))
+                self._ask(self._sites.with_proxies, lambda site: site.proxy.unlisten(address))
                 self._publish()
 
     def route(self, routes: Mapping[str, tuple[Site, Destination]]) -> None:
@@ -118,21 +117,28 @@ class Fabric:
             self._publish()
 
     def reset(self, link: LinkFault) -> None:
-        list(self._ask(self._sites.with_proxies, "reset", link))
+        self._ask(self._sites.with_proxies, lambda site: site.proxy.reset(link))
 
     def _publish(self) -> None:
-        for here in self._sites.with_proxies:
-            routes = {
-                address: route._replace(gateway=self._gateway(site.neighbour or site, here))
-                for address, (site, route) in self._routes.items()
-            }
-            list(self._ask([here], "follow", ProxyPlan(routes, self._faults)))
+        self._ask(self._sites.with_proxies, lambda site: site.proxy.follow(self._plan_for(site)))
+
+    def _plan_for(self, here: Site) -> ProxyPlan:
+        routes = {
+            address: route._replace(gateway=self._gateway(site.neighbour or site, here))
+            for address, (site, route) in self._routes.items()
+        }
+        return ProxyPlan(routes, self._faults)
 
     def _gateway(self, site: Site, seen_from: Site) -> str | None:
         return None if site is seen_from else self._gateways[site]
 
-    def _ask(self, sites: list[Site], command: str, *arguments: object) -> Iterator[Any]:
+    def _ask(self, sites: list[Site], request: Callable[[Site], object]) -> list[object]:
+        answers = []
         for site in sites:
-            # A host that is lost shows as its tasks being down. It must not stop the others from being told.
-            with contextlib.suppress(*[ClusterError] if site is not self._sites.home else []):
-                yield site.host.proxy(command, *arguments)
+            try:
+                answers.append(request(site))
+            except ClusterError:
+                # A host that is lost shows as its tasks being down. It must not stop the others from being told.
+                if site is self._sites.home:
+                    raise
+        return answers

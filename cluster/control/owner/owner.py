@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import shutil
 import signal
@@ -25,6 +26,7 @@ from cluster.topology.names import TaskName, known_task
 from cluster.topology.numbering import Numbering, client_name
 from cluster.topology.state import ClusterState, KillOutcome, TaskStatus
 
+_logger = logging.getLogger(__name__)
 _GENTLE_SIGNAL_SECONDS = 2.0
 
 
@@ -57,6 +59,7 @@ class Owner:
     def start(self, programs: Mapping[str, Work]) -> None:
         """Jobs in `programs` get their ports, and wait for a launch."""
         with self.changing():
+            _logger.info("starting %s", ", ".join(self._config.addresses))
             self.supervisor.connect(programs)
             # Fixed ports first, so that none of them is picked as an unused one.
             wanted = self._config.addresses
@@ -66,13 +69,17 @@ class Owner:
             self.supervisor.start([slot for slot in self.supervisor.slots.values() if slot.name.job not in programs])
             self.supervisor.publish()
 
-    def stop(self) -> None:
+    def close(self) -> None:
+        self.shut_down()
+
+    def shut_down(self) -> None:
         # A launch that waits for TensorFlow to load would hold the lock for seconds.
         self.supervisor.is_abandoned = True
         self.store.publish()
         with self.lock:
             if self.store.state.stopped:
                 return
+            _logger.info("stopping the cluster")
             self.store.publish(stopped=True)
             try:
                 self.supervisor.close()
@@ -214,6 +221,7 @@ class Owner:
 
     def forget_context(self, context_id: int) -> None:
         """Free all that is held for a client whose process has ended. Returns when every task has done so."""
+        _logger.info("freeing the state of a client whose process has ended")
         with self._clients_lock, contextlib.suppress(ClusterError):
             for port in [port for port, (_, known) in self._client_routes.items() if known == context_id]:
                 if not self.store.state.stopped:

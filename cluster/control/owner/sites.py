@@ -9,10 +9,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from cluster import rpc
 from cluster.errors import ConfigError, StartError, unknown
 from cluster.hosts.host import Host, Notify
 from cluster.hosts.local import LocalHost
 from cluster.installation import network_identity
+from cluster.network.plan import ProxyControl
 from cluster.topology.config import LOOPBACK, Address, ClusterConfig, Job
 
 if TYPE_CHECKING:
@@ -29,6 +31,10 @@ class Site:
     gpus_in_use: set[str] = field(default_factory=set)
     # An earlier site with the same loopback interface, whose proxy serves this one too.
     neighbour: Site | None = None
+
+    @property
+    def proxy(self) -> ProxyControl:
+        return rpc.stand_in(ProxyControl, self.host.ask_proxy)
 
     @property
     def is_lost(self) -> bool:

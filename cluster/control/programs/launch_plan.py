@@ -21,6 +21,7 @@ from typing import Any
 
 import cloudpickle
 
+from cluster.control.programs.output import Output
 from cluster.errors import ConfigError, unknown, within
 from cluster.hosts.work.kind import Preload
 from cluster.hosts.work.program import Program
@@ -31,17 +32,11 @@ from cluster.topology.fields import Duration, convert
 _SETS_IMPORT_TIME_VARIABLE = re.compile(
     rb"""["'](TF_CPP_\w+|TF_ENABLE_ONEDNN_OPTS|TF_USE_LEGACY_KERAS|KERAS_\w+|(OPENBLAS|OMP|MKL)_NUM_THREADS)["']"""
 )
-Output = Callable[[str, str, bool], None]
 
 
 class Restart(enum.StrEnum):
     GROUP = "group"
     TASK = "task"
-
-
-def print_prefixed(task: str, line: str, is_stdout: bool) -> None:
-    (sys.stdout if is_stdout else sys.stderr).write(f"[{task}] {line}\n")
-    (sys.stdout if is_stdout else sys.stderr).flush()
 
 
 @dataclass(frozen=True)
@@ -58,17 +53,17 @@ class LaunchPlan:
         cls,
         config: ClusterConfig,
         program: Any,
-        args: Sequence[Any] = (),
+        args: Sequence[Any],
         *,
-        kwargs: Mapping[str, Any] | None = None,
-        module: bool = False,
-        fork: bool = True,
-        serve: Sequence[str] | str = (),
-        env: Mapping[str, Any] | None = None,
-        max_restarts: int = 0,
-        restart: str = "group",
-        timeout: object = None,
-        output: Output | None = print_prefixed,
+        kwargs: Mapping[str, Any] | None,
+        module: bool,
+        fork: bool,
+        serve: Sequence[str] | str,
+        env: Mapping[str, Any] | None,
+        max_restarts: int,
+        restart: str,
+        timeout: object,
+        output: Output | None,
     ) -> LaunchPlan:
         if config.in_process:
             raise ConfigError("programs need processes of their own, and this cluster is in-process")

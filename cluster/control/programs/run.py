@@ -13,7 +13,8 @@ from cluster.control import logs
 from cluster.control.owner.owner import Owner
 from cluster.control.owner.supervisor import Life, Slot
 from cluster.control.programs.blame import Setback, find_cause, looks_like_casualty
-from cluster.control.programs.launch_plan import LaunchPlan, Output, Restart
+from cluster.control.programs.launch_plan import LaunchPlan, Restart
+from cluster.control.programs.output import Output
 from cluster.errors import ClusterError, ProgramError
 from cluster.events import History, TaskEvent
 from cluster.topology.fields import Duration

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import marshal
 import os
 import socket
@@ -15,6 +16,7 @@ from cluster.hosts.work.kind import Preload
 from cluster.installation import tensorflow_directory
 from cluster.spawn import Helper, helper_command
 
+_logger = logging.getLogger(__name__)
 # Variables that may be read while Python or TensorFlow loads, so a fork server is of no use if they differ.
 _READ_AT_LOAD = (
     *("TF_", "XLA_", "GRPC_", "KERAS_", "CUDA_", "ONEDNN_", "DNNL_", "OMP_", "MKL_", "OPENBLAS_"),
@@ -29,6 +31,7 @@ class Forker:
         self._channel.settimeout(None)
         self._channel.send(preload.encode())
         self._helper = Helper(helper_command("cluster.hosts.fork.server"), theirs, env)
+        _logger.info("the fork server %d is loading: %s", self._helper.process.pid, preload)
         self._listeners: dict[int, Notify] = {}
         self._lock = threading.Lock()
         self._has_forked = False

@@ -11,12 +11,11 @@ import sys
 import tempfile
 import threading
 import time
-from typing import Any
 
-from cluster.errors import ClusterError
-from cluster.hosts.host import Notice, TaskSpec
+from cluster import rpc
+from cluster.hosts.host import Host, Notice, TaskSpec
 from cluster.hosts.local import LocalHost
-from cluster.hosts.remote.lines import BEAT_SECONDS, Wire
+from cluster.hosts.remote.lines import BEAT_SECONDS, Lines
 from cluster.installation import network_identity, versions
 
 # Longer than the owner's own limit, so that a host which the owner still counts on has not given up.
@@ -26,8 +25,8 @@ _LOG_CHUNK_BYTES = 2**18
 
 
 class _Agent:
-    def __init__(self, wire: Wire) -> None:
-        self._wire = wire
+    def __init__(self, lines: Lines) -> None:
+        self._lines = lines
         self._folder = tempfile.mkdtemp(prefix="tfcluster-logs-")
         self._host = LocalHost(self._on_notice, self._folder)
         # For each life, how much of each log the owner has.
@@ -52,25 +51,21 @@ class _Agent:
 
     def _listen(self) -> None:
         try:
-            for number, method, arguments in self._wire:
+            for (request,) in self._lines:
                 self._heard_at = time.monotonic()
-                if method == "close":
+                if request.method == "close":
                     return
-                if method != "beat":
-                    threading.Thread(target=self._answer, args=(number, method, arguments), daemon=True).start()
+                if request.method != "beat":
+                    threading.Thread(target=self._answer, args=(request,), daemon=True).start()
         finally:
             self._done.set()
 
-    def _answer(self, number: int, method: str, arguments: tuple[Any, ...]) -> None:
-        result, error = None, None
-        try:
-            result = (self._start if method == "start" else getattr(self._host, method))(*arguments)
-        except Exception as raised:
-            error = raised if isinstance(raised, ClusterError | OSError) else ClusterError(repr(raised))
+    def _answer(self, request: rpc.Request) -> None:
+        answer = rpc.perform(request, Host, rpc.on(self if request.method == "start" else self._host))
         with contextlib.suppress(OSError):
-            self._wire.send("answer", number, result, error)
+            self._lines.send("answer", answer)
 
-    def _start(self, spec: TaskSpec) -> None:
+    def start(self, spec: TaskSpec) -> None:
         stdout, stderr = (os.path.join(self._folder, os.path.basename(path)) for path in (spec.stdout, spec.stderr))
         with self._logs_lock:
             self._sent[spec.life] = {stdout: 0, stderr: 0}
@@ -80,7 +75,7 @@ class _Agent:
         with contextlib.suppress(OSError):
             if not self._done.is_set():
                 self._send_logs(notice.life, is_last=notice.kind in ("exited", "lost"))
-                self._wire.send("notice", notice)
+                self._lines.send("notice", notice)
 
     def _report(self) -> None:
         beat_at = 0.0
@@ -90,7 +85,7 @@ class _Agent:
                     self._send_logs(life, is_last=False)
                 if time.monotonic() - beat_at > BEAT_SECONDS:
                     beat_at = time.monotonic()
-                    self._wire.send("beat")
+                    self._lines.send("beat")
 
     def _send_logs(self, life: int, is_last: bool) -> None:
         with self._logs_lock:
@@ -100,16 +95,16 @@ class _Agent:
                     end = os.fstat(log.fileno()).st_size
                     log.seek(offsets[path])
                     while offsets[path] < end and (chunk := log.read(_LOG_CHUNK_BYTES)):
-                        self._wire.send("log", life, os.path.basename(path), chunk)
+                        self._lines.send("log", life, os.path.basename(path), chunk)
                         offsets[path] += len(chunk)
 
 
 def main() -> None:
-    wire = Wire(sys.stdin.buffer, sys.stdout.buffer)
+    lines = Lines(sys.stdin.buffer, sys.stdout.buffer)
     # The third word of SSH_CONNECTION is the address at which the owner reached this machine.
     address = [*os.environ.get("SSH_CONNECTION", "").split(), None, None, None][2]
-    wire.send("hello", versions(), network_identity(), address)
-    _Agent(wire).serve()
+    lines.send("hello", versions(), network_identity(), address)
+    _Agent(lines).serve()
     os._exit(0)
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
+import logging
 import os
 import queue
+import shlex
 import subprocess
 import threading
 import time
@@ -13,14 +14,16 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, BinaryIO
 
+from cluster import rpc
 from cluster.errors import StartError
 from cluster.faults.function_failure import FunctionFailure
 from cluster.hosts.host import Notice, Notify, TaskSpec
-from cluster.hosts.remote.lines import BEAT_SECONDS, Wire
+from cluster.hosts.remote.lines import BEAT_SECONDS, Lines
 from cluster.hosts.work.kind import Preload
 from cluster.installation import versions
 from cluster.spawn import StderrFile
 
+_logger = logging.getLogger(__name__)
 CONNECT_SECONDS = 30.0
 SILENCE_SECONDS = 6.0
 _CLOSE_SECONDS = 5.0
@@ -36,12 +39,12 @@ class RemoteHost:
         self._stderr = StderrFile()
         self._hello: Future[Any] = Future()
         self._answers: dict[int, Future[Any]] = {0: self._hello}
-        self._numbers = itertools.count(1)
         # For each life under way, its open logs by name.
         self._logs: dict[int, dict[str, BinaryIO]] = {}
         self._lock = threading.Lock()
-        self._outbox: queue.SimpleQueue[tuple[object, ...]] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[rpc.Request | None] = queue.SimpleQueue()
         self._silent_beats = 0
+        _logger.info("reaching %s with: %s", name, shlex.join(command))
         try:
             # In a session of its own, Ctrl-C does not cut the connection before the tasks are stopped through it.
             self._process = subprocess.Popen(
@@ -51,7 +54,7 @@ class RemoteHost:
             self._stderr.take()
             raise StartError(f"{name} cannot be reached: cannot run {command[0]}: {error.strerror}") from None
         assert self._process.stdin and self._process.stdout
-        self._wire = Wire(self._process.stdout, self._process.stdin)
+        self._lines = Lines(self._process.stdout, self._process.stdin)
         self._threads = [threading.Thread(target=job, daemon=True) for job in (self._read, self._write, self._watch)]
         for thread in self._threads:
             thread.start()
@@ -67,13 +70,12 @@ class RemoteHost:
 
     def _read(self) -> None:
         try:
-            for kind, *rest in self._wire:
+            for kind, *rest in self._lines:
                 self._silent_beats = 0
                 if kind == "hello":
                     self._answers.pop(0).set_result(rest)
                 elif kind == "answer":
-                    answer = self._answers.pop(rest[0])
-                    answer.set_exception(rest[2]) if rest[2] else answer.set_result(rest[1])
+                    self._answers.pop(rest[0].number).set_result(rest[0])
                 elif kind == "log":
                     life, name, chunk = rest
                     # A full disk shows when the run ends, and must not cost the connection.
@@ -98,12 +100,13 @@ class RemoteHost:
             )
         with self._lock:
             self.loss = self.loss or last_words or "the connection ended"
+        _logger.info("the host %s is gone: %s", self.name, self.loss)
         for life in list(self._logs):
             self._forget(life)
             self._notify(Notice(life, "lost", f"was lost with its host {self.name}: {self.loss}"))
         while self._answers:
             self._answers.popitem()[1].set_exception(self._error())
-        self._outbox.put(())
+        self._outbox.put(None)
 
     def _forget(self, life: int) -> None:
         for log in self._logs.pop(life, {}).values():
@@ -115,14 +118,14 @@ class RemoteHost:
     def _write(self) -> None:
         assert self._process.stdin
         with contextlib.suppress(OSError), self._process.stdin:
-            while message := self._outbox.get():
-                self._wire.send(*message)
+            while request := self._outbox.get():
+                self._lines.send(request)
 
     def _watch(self) -> None:
         """Counts beats rather than seconds, so that a suspended owner does not blame its hosts."""
         while self._process.returncode is None and not self.loss:
             time.sleep(BEAT_SECONDS)
-            self._outbox.put((0, "beat", ()))
+            self._outbox.put(rpc.Request.of("beat"))
             self._silent_beats += 1
             limit = SILENCE_SECONDS if self._hello.done() else CONNECT_SECONDS
             if self._silent_beats * BEAT_SECONDS > limit:
@@ -130,13 +133,13 @@ class RemoteHost:
                 self._process.kill()
 
     def _ask(self, method: str, *arguments: object) -> Any:
-        answer: Future[Any] = Future()
+        request, answer = rpc.Request.of(method, *arguments), Future[rpc.Answer]()
         with self._lock:
             if self.loss:
                 raise self._error()
-            self._answers[number := next(self._numbers)] = answer
-        self._outbox.put((number, method, arguments))
-        return answer.result()
+            self._answers[request.number] = answer
+        self._outbox.put(request)
+        return answer.result().outcome()
 
     def prepare(self, preload: Preload, job_env: Mapping[str, str]) -> None:
         self._ask("prepare", preload, job_env)
@@ -167,12 +170,12 @@ class RemoteHost:
     def graph_pass_obstacle(self) -> str | None:
         return self._ask("graph_pass_obstacle")  # type: ignore[no-any-return]
 
-    def proxy(self, command: str, *arguments: object) -> Any:
-        return self._ask("proxy", command, *arguments)
+    def ask_proxy(self, request: rpc.Request) -> Any:
+        return self._ask("ask_proxy", request)
 
     def begin_closing(self) -> None:
-        self._outbox.put((0, "close", ()))
-        self._outbox.put(())
+        self._outbox.put(rpc.Request.of("close"))
+        self._outbox.put(None)
 
     def close(self) -> None:
         self.begin_closing()

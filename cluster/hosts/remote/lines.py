@@ -15,7 +15,7 @@ BEAT_SECONDS = 1.0
 _MARKER = b"@tfcluster "
 
 
-class Wire:
+class Lines:
     def __init__(self, incoming: IO[bytes], outgoing: IO[bytes]) -> None:
         self._incoming = incoming
         self._outgoing = outgoing

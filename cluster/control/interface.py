@@ -1,0 +1,55 @@
+"""What `Cluster` needs of a running cluster. `Owner` is the real one, and `OwnerProxy` one in another process."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from cluster.client.transport.view import ClusterView
+from cluster.events import Event
+from cluster.topology.config import ClusterConfig
+from cluster.topology.fault_kind import FaultKind, LinkFault
+from cluster.topology.names import TaskName
+from cluster.topology.state import ClusterState, KillOutcome, TaskStatus
+
+
+class Queries(Protocol):
+    """These never wait for a change that is under way."""
+
+    def state(self) -> ClusterState: ...
+
+    def await_change(self, version: int, timeout: float) -> ClusterState: ...
+
+    def config(self) -> ClusterConfig: ...
+
+    def events(self) -> list[Event]: ...
+
+
+class Requests(Queries, ClusterView, Protocol):
+    """All that another process may ask of an owner. Arguments and results are plain data."""
+
+    def add(self, job: str) -> TaskStatus: ...
+
+    def remove(self, task: TaskName) -> None: ...
+
+    def restart(self, task: TaskName) -> TaskStatus: ...
+
+    def replace(self, task: TaskName) -> TaskStatus: ...
+
+    def kill(self, task: TaskName, number: int) -> KillOutcome: ...
+
+    def inject(self, fault_id: int, fault: FaultKind) -> None: ...
+
+    def undo(self, fault_ids: Sequence[int]) -> None: ...
+
+    def resume(self, task: TaskName) -> None: ...
+
+    def reset(self, link: LinkFault) -> None: ...
+
+
+class ClusterControl(Requests, Protocol):
+    def close(self) -> None:
+        """End this process's use of the cluster. If it is the owner, that ends the cluster."""
+
+    def shut_down(self) -> None:
+        """End the cluster, whoever owns it."""
