@@ -2,7 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 HOST_PACKAGES := iproute2 munge openssh-client openssh-server openssl slurm-wlm
-QUICK_TESTS := $(addprefix tests/test_,$(addsuffix .py,blocked_ops client exposure network_faults plugin scenarios))
+QUICK_TESTS := tests/client/test_blocked_ops.py tests/client/test_client.py tests/faults/test_network_faults.py \
+  tests/network tests/scenario/test_scenarios.py tests/test_plugin.py
 PRINT_LOWEST := import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
   print(*project["dependencies"], *project["optional-dependencies"]["test"], sep="\n")
 
@@ -28,7 +29,7 @@ $(VENV)/lowest/installed: pyproject.toml | $(BIN)/python
 
 # As root. The tests run in network and mount namespaces of their own.
 test-hosts: $(VENV)/installed-dev $(VENV)/kubernetes host-packages
-	PATH="$(abspath $(BIN)):$(abspath $(VENV))/kubernetes/bin:$$PATH" unshare --net --mount $(BIN)/pytest -q tests/hosts
+	PATH="$(abspath $(BIN)):$(abspath $(VENV))/kubernetes/bin:$$PATH" unshare --net --mount $(BIN)/pytest -q tests/machines
 
 host-packages:
 	dpkg --status $(HOST_PACKAGES) >/dev/null 2>&1 || \

@@ -21,7 +21,7 @@ def two_hosts():
     if not shutil.which("/usr/sbin/sshd") or open("/proc/self/uid_map").read().split()[2] == "1":  # noqa: SIM115
         print("hosts: left out, since it needs root and sshd", file=sys.stderr)
         return
-    sys.path.insert(0, str(ROOT / "tests/hosts"))
+    sys.path.insert(0, str(ROOT / "tests/machines"))
     from lab import HOSTS, OWNER, Lab
 
     with tempfile.TemporaryDirectory() as folder, Lab(folder) as lab:

@@ -1,4 +1,4 @@
-"""Runs the examples in the manual. Blocks with no language need other machines, and are left to tests/hosts."""
+"""Runs the examples in the manual. Blocks with no language need other machines, and are left to tests/machines."""
 
 import contextlib
 import os
@@ -74,7 +74,7 @@ def test_every_step_and_key_is_listed():
 
 
 def test_behaviours_that_differ_are_listed():
-    source = "".join(path.read_text() for path in (ROOT / "tests/behaviours").glob("test_*.py"))
+    source = "".join(path.read_text() for path in (ROOT / "tests/client/behaviours").glob("test_*.py"))
     rows = dict(re.findall(r'@row\("([\w-]+)"(, differs=True)?\)', source))
     listed = re.findall(r"^\| `([\w-]+)` \|", (ROOT / "docs/behaviours.md").read_text(), re.M)
     assert (len(rows), sorted(listed)) == (67, sorted(name for name, differs in rows.items() if differs))

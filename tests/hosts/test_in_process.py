@@ -6,9 +6,9 @@ import pytest
 from support import ROOT, run
 
 BATCHES = [
-    ["behaviours/test_ops.py", "behaviours/test_functions.py", "behaviours/test_parallel.py"],
-    ["behaviours/test_connecting.py", "behaviours/test_updates.py"],
-    ["test_function_faults.py", "test_membership.py", "test_network_faults.py"],
+    ["client/behaviours/test_ops.py", "client/behaviours/test_functions.py", "client/behaviours/test_parallel.py"],
+    ["client/behaviours/test_connecting.py", "client/behaviours/test_updates.py"],
+    ["faults/test_function_faults.py", "control/test_membership.py", "faults/test_network_faults.py"],
 ]
 
 

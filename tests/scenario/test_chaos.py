@@ -57,7 +57,7 @@ def test_planted_lost_write_is_caught_shrunk_and_saved(tmp_path, monkeypatch):
 
 
 def test_a_run_saved_in_format_1_still_passes_and_its_seed_gives_the_same_steps():
-    path = ROOT / "tests/saved_chaos_v1.yaml"
+    path = ROOT / "tests/scenario/saved_chaos_v1.yaml"
     assert run_scenario(Scenario.load(str(path)), History())
     saved = [step["variable"] for step in yaml.safe_load(path.read_text())["steps"] if "variable" in step]
     made = [action["variable"] for action in itertools.islice(endless_script(CONFIG, 11), 300) if "variable" in action]

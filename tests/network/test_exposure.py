@@ -25,7 +25,7 @@ def call_from_outside(mode, who):
     probe = [*unshare, "ip", "link", "add", "type", "veth"]
     if not shutil.which("unshare") or subprocess.run(probe, capture_output=True).returncode:
         pytest.skip("a network namespace cannot be made here, and only root can be a second user")
-    return json.loads(run([*unshare, sys.executable, ROOT / "tests/outsider.py", mode, who]).stdout)
+    return json.loads(run([*unshare, sys.executable, ROOT / "tests/network/outsider.py", mode, who]).stdout)
 
 
 @pytest.mark.parametrize(
