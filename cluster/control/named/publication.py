@@ -9,14 +9,17 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING
 
 from cluster import rpc
 from cluster.control.interface import Requests
 from cluster.control.named import registry
-from cluster.control.owner.owner import Owner
 from cluster.errors import ClusterError, ConfigError
 from cluster.forks import closed_in_children
 from cluster.topology.names import TaskName
+
+if TYPE_CHECKING:
+    from cluster.control.owner.owner import Owner
 
 ANY_NAME = ""
 
