@@ -63,6 +63,8 @@ class _Workload:
         while not self.stopping.wait(chance.uniform(0, _REST_SECONDS)) and not self.violations:
             (kind,), began = chance.choices(kinds, [8, 4, 4, 1, 1]), time.time()
             here, there = chance.choices(list(self._cluster.tasks), k=2)
+            # A task shows as running only a while after the event of its start.
+            was_down = self._is_down((here, there))
             try:
                 kind(chance, here, there)
                 self.rounds += 1
@@ -72,13 +74,16 @@ class _Workload:
                 is_excusable = isinstance(error, RemoteError) or is_late_cancellation
                 if getattr(error, "code", None) is Code.DEADLINE_EXCEEDED:
                     began = time.time() - TIMEOUT_SECONDS / 2
-                if not (is_excusable and self._was_disturbed((here, there), began - _AFTERMATH_SECONDS)):
+                if not (is_excusable and (was_down or self._was_disturbed((here, there), began - _AFTERMATH_SECONDS))):
                     self.violations.append(f"{kind.__name__.strip('_')} on {here} and {there}: {error}")
 
-    def _was_disturbed(self, tasks: Collection[str], since: float) -> bool:
+    def _is_down(self, tasks: Collection[str]) -> bool:
         current = self._cluster.tasks
-        is_down = any(task not in current or current[task].state != "running" for task in tasks)
-        return bool(self._cluster.faults) or is_down or _last_disturbance(self._cluster.events, tasks) >= since
+        return any(task not in current or current[task].state != "running" for task in tasks)
+
+    def _was_disturbed(self, tasks: Collection[str], since: float) -> bool:
+        is_troubled = bool(self._cluster.faults) or self._is_down(tasks)
+        return is_troubled or _last_disturbance(self._cluster.events, tasks) >= since
 
     def _copy(self, chance: random.Random, here: str, there: str) -> None:
         value = np.arange(chance.choice([3, 100_000])) + chance.randrange(10**9)

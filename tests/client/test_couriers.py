@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import math
 import os
 import signal
 import threading
@@ -18,8 +19,8 @@ from support import MM, M, dequeue, eventually, new_queue, python, raises
 
 from cluster import RemoteError, protos
 from cluster.client.client import session_of
+from cluster.client.transport import chunked, requests, route, transfer
 from cluster.client.transport import courier as couriers
-from cluster.client.transport import requests
 from cluster.client.values.node import Result, node_of
 from cluster.native import addresses
 from cluster.native.addresses import TensorId
@@ -410,3 +411,16 @@ def test_tensors_that_live_until_python_ends_go_in_silence():
         sys.excepthook = lambda *_: kept
     """)
     assert "Exception" not in done.stderr
+
+
+@pytest.mark.parametrize("dtype", PLAIN, ids=lambda dtype: dtype.name)
+def test_a_download_in_chunks_is_exact(client, monkeypatch, dtype):
+    shape = (3, 1088, 67)
+    size = math.prod(shape) * dtype.numpy.itemsize
+    bits = np.random.default_rng(1).integers(2 if dtype is DType.bool else 256, size=size, dtype="u1")
+    tensor = client.tensor(bits.view(dtype.numpy).reshape(shape), "worker:0")
+    monkeypatch.setattr(route, "INLINE_BYTES", 0)
+    monkeypatch.setattr(transfer, "MAX_BYTES", 2**17)
+    monkeypatch.setattr(chunked, "_CHUNK_BYTES", 2**16)
+    fetched = tensor.numpy()
+    assert (fetched.shape, fetched.tobytes()) == (shape, bits.tobytes())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from cluster.client.transport import chunked
 from cluster.client.transport.route import Router
 from cluster.client.transport.send_recv import send_and_receive
 from cluster.client.transport.value import Value
@@ -58,4 +59,6 @@ def download(router: Router, value: Value) -> Array:
         return value.handle.view(value.dtype, value.shape).copy()
     if (answer := router.choose(value.device, downloads=True).download(value)) is not None:
         return answer
+    if value.dtype.is_plain and value.byte_size > MAX_BYTES and math.prod(value.shape) <= chunked.MAX_ELEMENTS:
+        return chunked.download(router, value)
     return move(router, value, router.home).view(value.dtype, value.shape)
