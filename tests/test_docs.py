@@ -39,7 +39,7 @@ FAULT_VERBS = re.compile(r"c\.(pause|partition|fail_graph_pass)\(")
 
 @pytest.mark.parametrize("source", [block for block in blocks("python") if FAULT_VERBS.search(block.values[0])])
 def test_example_fails_if_its_fault_does_nothing(source, monkeypatch):
-    monkeypatch.setattr(Cluster, "_inject", lambda *_: contextlib.nullcontext())
+    monkeypatch.setattr(Cluster, "_inject", lambda *_, **_fields: contextlib.nullcontext())
     with pytest.raises(AssertionError):
         exec(compile(source, "example", "exec"), {"__name__": "example"})
 

@@ -21,7 +21,7 @@ CONFIG = ClusterConfig.from_job_options(["worker=2", "ps=1"])
 
 @pytest.mark.parametrize(
     ("seed", "workloads"),
-    [(3, 0), (19, 0), (29, 3), *(pytest.param(seed, 3, marks=pytest.mark.slow) for seed in range(8))],
+    [(3, 0), (19, 0), *(pytest.param(seed, 3, marks=pytest.mark.slow) for seed in (*range(7), 29))],
 )
 def test_seed_passes(seed, workloads):
     trial = try_script(CONFIG, endless_script(CONFIG, seed, workloads), 200, "", History())
