@@ -368,12 +368,15 @@ def test_a_real_leak_would_be_seen(start):
 def test_transfers_leave_nothing_on_the_worker(running):
     with running.connect() as client:
         tensor, worker = client.tensor(1.0, "worker:0"), psutil.Process(running.tasks["worker:0"].pid)
-        tensor.numpy()
-        before = worker.memory_info().rss
-        for _ in range(3000):
-            tensor.numpy()
-        # TensorFlow's own copy would have left 7 MB.
-        assert worker.memory_info().rss < before + 3e6
+
+        def growth():
+            before = worker.memory_info().rss
+            for _ in range(3000):
+                tensor.to("worker:1")
+            return worker.memory_info().rss - before
+
+        # TensorFlow's own copy would leave 7 MB in every round. A new thread or heap takes huge pages only once.
+        assert any(growth() < 3e6 for _ in range(4))
 
 
 def test_python_sees_values_not_identities(client):

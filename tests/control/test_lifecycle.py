@@ -142,6 +142,7 @@ def test_eight_clusters_at_once_never_cross():
     assert all(len(set(pair)) == 2 for pair in addresses)
 
 
+@pytest.mark.slow
 def test_two_hundred_cycles_accumulate_nothing():
     source = """
         import grpc, json, psutil, time

@@ -12,6 +12,7 @@ BATCHES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("files", BATCHES, ids=["calls", "updates", "faults"])
 def test_batch(files):
     paths = [ROOT / "tests" / name for name in files]
