@@ -9,6 +9,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 from typing import Any, NoReturn
 
 import click
@@ -21,6 +22,7 @@ from cluster.report.summary import printable
 FAILED, BAD_INPUT, COULD_NOT_START = 1, 2, 3
 # As a shell reports a command that a signal ended.
 _SIGNALLED = 128
+_REPEAT_SECONDS = 0.05
 # Each module loads only when one of its commands is used.
 _SECTIONS = {
     "Scenarios": {"run": "scenarios", "check": "scenarios", "chaos": "scenarios", "schema": "scenarios"},
@@ -105,6 +107,14 @@ def _interrupt(number: int, _frame: object) -> NoReturn:
     raise _Interrupted
 
 
+def _repeat_lost_interrupt(lost: Any) -> None:
+    """Python drops an exception that is raised in a finalizer, as a tensor's."""
+    if isinstance(lost.exc_value, _Interrupted):
+        threading.Timer(_REPEAT_SECONDS, os.kill, (os.getpid(), _Interrupted.signal_number)).start()
+    else:
+        sys.__unraisablehook__(lost)
+
+
 def complain(error: ClusterError) -> int:
     """Print the error, and return its exit status."""
     with contextlib.suppress(OSError):
@@ -121,6 +131,7 @@ def _run() -> int:
             # Under nohup, a hang-up stays ignored.
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, _interrupt)
+        sys.unraisablehook = _repeat_lost_interrupt
         return tfcluster.main(prog_name="tfcluster", standalone_mode=False) or 0
     except click.ClickException as error:
         error.show()

@@ -186,3 +186,18 @@ def test_a_worker_is_small_and_still_takes_more_transfers_at_once_than_it_awaits
 def test_tensorflow_loads_in_silence(onednn):
     done = cli("run", "configs/tour.yaml", env=os.environ | {"TF_ENABLE_ONEDNN_OPTS": onednn})
     assert done.stderr == ""
+
+
+def test_ctrl_c_during_a_finalizer_still_ends_a_command():
+    source = """
+        import signal, time
+        from cluster.commands import main
+
+        class Finalized:
+            def __del__(self):
+                signal.raise_signal(signal.SIGINT)
+
+        main.tfcluster.main = lambda **_: bool(Finalized()) and time.sleep(60)
+        main.main()
+    """
+    python(source, status=130)

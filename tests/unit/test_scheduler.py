@@ -5,6 +5,7 @@ import threading
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import python
 
 from cluster.client.calls.scheduler import AbandonedError, Call, Scheduler
 
@@ -76,3 +77,16 @@ def test_a_blocked_call_holds_up_only_its_own_thread():
     other.start()
     assert blocked.outcome() is True and own.wait(30)
     other.join()
+
+
+def test_a_signal_that_another_thread_receives_ends_a_wait():
+    python("""
+        import signal, threading
+        from cluster.client.calls.scheduler import Call
+
+        threading.Timer(0.2, lambda: signal.pthread_kill(threading.get_ident(), signal.SIGINT)).start()
+        try:
+            Call("never run", ("a:0",), print).wait(None)
+        except KeyboardInterrupt:
+            pass
+    """)

@@ -7,6 +7,7 @@ every call a deadline, and lets Ctrl-C through.
 from __future__ import annotations
 
 import itertools
+import math
 import os
 import threading
 import time
@@ -19,6 +20,8 @@ from cluster.native.context import Cancellation
 from cluster.topology.names import TaskName
 
 _PURE_CALLS_AT_ONCE = 2
+# A signal that comes just before a wait, or to another thread, does not end it. Its handler runs between two waits.
+_SIGNAL_CHECK_SECONDS = 0.5
 
 
 class AbandonedError(Exception):
@@ -74,8 +77,10 @@ class Call:
         self._pending.acquire()
 
     def wait(self, timeout: float | None) -> bool:
-        if not self.is_done and self._pending.acquire(timeout=-1 if timeout is None else max(timeout, 0)):
-            self._pending.release()
+        give_up = math.inf if timeout is None else time.monotonic() + timeout
+        while not self.is_done and (left := give_up - time.monotonic()) > 0:
+            if self._pending.acquire(timeout=min(left, _SIGNAL_CHECK_SECONDS)):
+                self._pending.release()
         return self.is_done
 
     def outcome(self) -> Any:
