@@ -24,8 +24,10 @@ CONFIG = ClusterConfig.from_job_options(["worker=2", "ps=1"])
     [(3, 0), (19, 0), *(pytest.param(seed, 3, marks=pytest.mark.slow) for seed in (*range(7), 29))],
 )
 def test_seed_passes(seed, workloads):
-    trial = try_script(CONFIG, endless_script(CONFIG, seed, workloads), 200, "", History())
-    assert trial.ok, trial.to_yaml()
+    trial = try_script(CONFIG, endless_script(CONFIG, seed, workloads), 200, "", history := History())
+    assert trial.ok, (
+        f"{[event.failure for event in history.events if getattr(event, 'failure', None)]}\n{trial.to_yaml()}"
+    )
     assert len(trial.steps) == 200
 
 
