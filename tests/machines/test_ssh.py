@@ -126,7 +126,7 @@ def test_unusable_hosts_are_named_before_anything_starts(lab, tmp_path):
         f"""
         #!/bin/sh
         echo 'a login banner'
-        exec {sys.executable} -c 'import cluster; cluster.__version__ = "0.0.1"; from cluster.hosts.remote.agent import main; main()'
+        exec {sys.executable} -c 'import cluster.version as own; own.__version__ = "0.0.1"; from cluster.hosts.remote.agent import main; main()'
         """,
     )
     older.chmod(0o755)
