@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import time
 from collections.abc import Iterator
 
@@ -94,12 +95,15 @@ class Performer:
         self._history = history
         self._number = 0
         self._in_flight: dict[Call, int] = {}
-        self._overdue: list[Call] = []
+        self._steps_under_way = 0
+        self._is_ending = False
+        self._step_ended = threading.Condition()
 
     def await_overdue_steps(self) -> None:
         """Or what they start or inject would outlast the scenario."""
-        while self._overdue:
-            self._overdue.pop().wait(DEFAULT_SECONDS)
+        with self._step_ended:
+            self._is_ending = True
+            self._step_ended.wait_for(lambda: not self._steps_under_way, DEFAULT_SECONDS)
 
     def finish(self, line: int) -> bool:
         """Work that nobody has waited for must not fail unseen."""
@@ -141,15 +145,25 @@ class Performer:
         return failure is None
 
     def _run_on_a_thread(self, entry: Entry) -> str | None:
-        seconds, step = entry.modifiers.timeout or DEFAULT_SECONDS, in_background(lambda: self._run(entry))
-        # Until it is seen to end, since Ctrl-C may come first.
-        self._overdue.append(step)
+        seconds, step = entry.modifiers.timeout or DEFAULT_SECONDS, in_background(lambda: self._run_counted(entry))
         if not step.wait(seconds):
             message = f"The {entry.step.verb()} did not finish in {seconds:g} s. It may yet take effect."
             raise RemoteError(message, Code.DEADLINE_EXCEEDED, outcome_unknown=True)
-        self._overdue.remove(step)
         result: str | None = step.outcome()
         return result
+
+    def _run_counted(self, entry: Entry) -> str | None:
+        """The step counts itself, since Ctrl-C can reach its starter before that has made a note of it."""
+        with self._step_ended:
+            if self._is_ending:
+                return None
+            self._steps_under_way += 1
+        try:
+            return self._run(entry)
+        finally:
+            with self._step_ended:
+                self._steps_under_way -= 1
+                self._step_ended.notify_all()
 
     def _run(self, entry: Entry) -> str | None:
         stage, modifiers = self.stage, entry.modifiers
