@@ -10,6 +10,7 @@ from support import dequeue, new_queue, raises
 
 from cluster import RemoteError
 from cluster.client.client import session_of
+from cluster.native.context import Context
 
 FAULTS = {
     "pause": (lambda c: c.pause("ps:0"), "DEADLINE_EXCEEDED", "ps:0 is paused"),
@@ -134,3 +135,16 @@ def test_thousands_of_calls_to_a_paused_task_take_few_threads(start):
         results = [client.op("Neg", tensor) for _ in range(2000)]
         assert threading.active_count() < before + 10
     assert np.all([result.numpy() == -1 for result in results[::100]])
+
+
+def test_a_task_that_dies_while_a_function_is_registered_fails_the_call(start, monkeypatch):
+    cluster = start({"worker": 1})
+    client, flush_stream = cluster.connect(timeout=20), Context.flush_stream
+
+    def flush_after_a_kill(context, device):
+        cluster.kill("worker:0")
+        flush_stream(context, device)
+
+    monkeypatch.setattr(Context, "flush_stream", flush_after_a_kill)
+    with raises("UNAVAILABLE", match="worker:0 is dead"):
+        client.function(lambda x: client.op("Neg", x)).on("worker:0")(1)

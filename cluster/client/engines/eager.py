@@ -38,7 +38,7 @@ class Eager:
         self.session = session
         self.name = session.name
         self._context = session.connection.context
-        functions = self._functions = FunctionRegistry(self._context, session.connection.gate)
+        functions = self._functions = FunctionRegistry(self._context, session.connection.gate, session.view)
         session.before_leaving = lambda: functions.sweep(everything=True)
 
     def constant(self, literal: Literal, device: Device | None) -> Node:

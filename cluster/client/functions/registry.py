@@ -7,8 +7,10 @@ import threading
 import weakref
 from collections.abc import Sequence
 
+from cluster.client.calls.scheduler import in_background
 from cluster.client.functions.graph import FunctionGraph
 from cluster.client.transport.update_gate import UpdateGate
+from cluster.client.transport.view import ClusterView
 from cluster.errors import Code
 from cluster.native.context import Cancellation, Context
 from cluster.native.handles import Handle
@@ -17,6 +19,7 @@ from cluster.topology.names import Device, TaskName
 
 # The names of a function and of those that it calls, its own last.
 Names = tuple[str, ...]
+_LIFE_CHECK_SECONDS = 0.05
 
 
 class FunctionRegistry:
@@ -26,8 +29,9 @@ class FunctionRegistry:
     anew for each task that calls it, and that task's stream is confirmed. Other tasks get their parts with the call.
     """
 
-    def __init__(self, context: Context, gate: UpdateGate) -> None:
+    def __init__(self, context: Context, gate: UpdateGate, view: ClusterView) -> None:
         self._context = context
+        self._view = view
         self._gate = gate
         self._lock = threading.Lock()
         self._current: weakref.WeakKeyDictionary[FunctionGraph, dict[TaskName, tuple[int | None, Names]]]
@@ -48,7 +52,7 @@ class FunctionRegistry:
                 self._sweep()
             self._under_way += 1
         try:
-            names = self._register(graph, device, is_remote=life is not None)
+            names = self._register(graph, device, life)
             with self._lock:
                 by_task = self._current.setdefault(graph, {})
                 # If another thread got there first, its name may be in use already.
@@ -59,19 +63,27 @@ class FunctionRegistry:
             with self._lock:
                 self._under_way -= 1
 
-    def _register(self, graph: FunctionGraph, device: Device, is_remote: bool) -> Names:
-        if is_remote:
+    def _register(self, graph: FunctionGraph, device: Device, life: int | None) -> Names:
+        if life is not None:
             # A stream that broke while idle loses its next message.
             with contextlib.suppress(NativeError):
-                self._context.flush_stream(device.path)
+                self._flush_stream(device, life)
         functions = graph.renamed(device.task)
         names = tuple(function.signature.name for function in functions)
         self._registered.add(names)
         for function in functions:
             self._context.add_function(function.SerializeToString())
-        if is_remote:
-            self._context.flush_stream(device.path)
+        if life is not None:
+            self._flush_stream(device, life)
         return names
+
+    def _flush_stream(self, device: Device, life: int) -> None:
+        """A new stream waits for its task without limit, and cannot be cancelled."""
+        flush = in_background(lambda: self._context.flush_stream(device.path))
+        while not flush.wait(_LIFE_CHECK_SECONDS):
+            if not self._view.state().is_alive(device.task, life):
+                raise NativeError(Code.UNAVAILABLE, f"{device.task} does not answer")
+        flush.outcome()
 
     def call(
         self,

@@ -78,6 +78,7 @@ class ByCourier(NamedTuple):
     """The usual route, on which an op, its small inputs and its small result take one RPC."""
 
     courier: Courier
+    general: ByTensorFlow
 
     def encloses(self, handle: Handle) -> bool:
         return isinstance(handle, ArrayHandle)
@@ -103,7 +104,7 @@ class ByCourier(NamedTuple):
     def upload(self, value: Value, size: int) -> Handle | None:
         if self.encloses(value.handle):
             return self.execute(bind("Identity", (value.dtype,)), [value.handle])[0]
-        return self.courier.context.copy(value.handle, self.courier.device) if size <= INLINE_BYTES else None
+        return self.general.upload(value, size)
 
     def download(self, value: Value) -> Array | None:
         if value.dtype.is_plain and value.byte_size <= INLINE_BYTES:
@@ -134,7 +135,7 @@ class Router(NamedTuple):
         downloads: bool = False,
     ) -> Route:
         """The courier, unless there is a reason against it. `shapes` are those of the inputs of a user's op."""
-        life = self.lives.get(device.task)
+        life, general = self.lives.get(device.task), ByTensorFlow(self.connection.context, device)
         if (
             needs_tensorflow
             or life is None
@@ -147,8 +148,8 @@ class Router(NamedTuple):
             or (downloads and self.state.names(device.task, "RecvTensor"))
             or not (courier := self.connection.courier(device.task, life))
         ):
-            return ByTensorFlow(self.connection.context, device)
-        return ByCourier(courier)
+            return general
+        return ByCourier(courier, general)
 
     def execute(self, op: BoundOp, device: Device, inputs: Sequence[Handle]) -> list[Handle]:
         return self.choose(device, op).execute(op, inputs)
