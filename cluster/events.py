@@ -42,6 +42,16 @@ class FaultEvent(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Remark(Event):
+    """Something that a launch tells its user."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True, kw_only=True)
 class ScenarioStarted(Event):
     file: str
     steps: int
@@ -99,7 +109,7 @@ class History:
     def note(self, event: Event) -> None:
         """For the owner of a cluster, which must go on whatever becomes of a listener."""
         self.events.append(event)
-        if isinstance(event, TaskEvent | FaultEvent | StepStarted):
+        if isinstance(event, TaskEvent | FaultEvent | Remark | StepStarted):
             _logger.info("%s", event)
         for listener in self._listeners:
             try:

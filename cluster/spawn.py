@@ -1,14 +1,19 @@
 """Starts tfcluster's own helper processes."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
 from collections.abc import Mapping
 
+# How a scheduler warns a job. Slurm sends them to every process, and helpers must stay while programs save.
+WARNINGS: tuple[int, ...] = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 # The package is found where the owner found it, and its folder does not stay on the path of users' programs.
 _BOOTSTRAP = (
-    "import sys; sys.path.insert(0, sys.argv[1]); import cluster; del sys.path[0]; "
+    "import _signal, sys; "
+    + "".join(f"_signal.signal({number:d}, _signal.SIG_IGN); " for number in WARNINGS)
+    + "sys.path.insert(0, sys.argv[1]); import cluster; del sys.path[0]; "
     "from {module} import main; main(*map(int, sys.argv[2:]))"
 )
 

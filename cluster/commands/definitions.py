@@ -5,13 +5,17 @@ from __future__ import annotations
 import json
 import re
 import socket
+from typing import Any
 
 import click
 
 from cluster.commands import options
-from cluster.topology import definitions
+from cluster.topology import definitions, kubernetes
 from cluster.topology.config import ClusterConfig
+from cluster.topology.fields import Duration
+from cluster.topology.job import check_requests
 from cluster.topology.names import known_task
+from cluster.topology.roles import Roles, without_sidecars
 
 
 def _unused_port() -> int:
@@ -33,7 +37,8 @@ def _unused_port() -> int:
 @click.option("--task", help="Whose definition. For server-def, the default is the first task.")
 def spec(config: str | None, jobs: tuple[str, ...], form: str, task: str | None) -> None:
     """Print a TF_CONFIG, ClusterDef or ServerDef, with unused ports."""
-    wanted = options.load_config(config, jobs).addresses
+    cluster_config = options.load_config(config, jobs)
+    wanted = cluster_config.addresses
     name = known_task(task, wanted) if task else None
     taken, addresses = {address.port for address in wanted.values()} | {0}, {}
     for member, address in wanted.items():
@@ -43,11 +48,8 @@ def spec(config: str | None, jobs: tuple[str, ...], form: str, task: str | None)
         taken.add(port)
         addresses[member] = f"{address.host}:{port}"
     if form == "tf-config":
-        click.echo(
-            json.dumps(
-                definitions.tf_config(addresses, name) if name else {"cluster": definitions.cluster_dict(addresses)}
-            )
-        )
+        listed = without_sidecars(cluster_config, addresses, name)
+        click.echo(json.dumps(definitions.tf_config(listed, name, cluster_config.passed_on)))
     elif form == "cluster-def":
         click.echo(definitions.cluster_def(addresses), nl=False)
     else:
@@ -59,14 +61,27 @@ def spec(config: str | None, jobs: tuple[str, ...], form: str, task: str | None)
 @click.option("--image", required=True, help="An image with Python and TensorFlow.")
 @click.option("--name", default="tfcluster", show_default=True, help="Begins the name of every object.")
 @click.option("--serve", multiple=True, metavar="JOB", help="Give this job plain servers, not COMMAND. Repeatable.")
+@options.sidecar_option
+@options.grace_option
+@click.option(
+    "--max-restarts",
+    type=click.IntRange(0, 10**6),
+    default=3,
+    show_default=True,
+    metavar="N",
+    help="How often each pod may fail, as it does when a peer is evicted.",
+)
+@click.option("--cpu", metavar="CPUS", help="What each pod requests. Default: its job's threads, or 1.")
+@click.option("--memory", default=kubernetes.DEFAULT_MEMORY, show_default=True, help="What each pod requests.")
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="[-- COMMAND]")
-def manifest(config: str, image: str, name: str, serve: tuple[str, ...], command: tuple[str, ...]) -> None:
-    """Print Kubernetes objects whose pods run servers, or COMMAND."""
+def manifest(config: str, serve: tuple[str, ...], sidecar: tuple[str, ...], grace: str, **settings: Any) -> None:
+    """Print Kubernetes objects whose pods run their job's program, COMMAND or a server."""
     import yaml
 
-    from cluster.topology import kubernetes
-
-    objects = kubernetes.manifest(ClusterConfig.from_file(config), name, image, command, serve)
+    check_requests(settings["cpu"], settings["memory"])
+    cluster_config = ClusterConfig.from_file(config)
+    roles = Roles.of(cluster_config, serve, sidecar)
+    objects = kubernetes.Manifest(cluster_config, roles, grace=Duration.parse(grace), **settings).objects()
 
     class Dumper(yaml.SafeDumper):
         def ignore_aliases(self, data: object) -> bool:

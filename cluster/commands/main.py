@@ -100,16 +100,20 @@ def tfcluster() -> None:
 
 class _Interrupted(KeyboardInterrupt):
     signal_number = int(signal.SIGINT)
+    is_under_way = False
 
 
-def _interrupt(number: int, _frame: object) -> NoReturn:
-    _Interrupted.signal_number = number
-    raise _Interrupted
+def _interrupt(number: int, _frame: object) -> None:
+    """Only Ctrl-C means more the second time. Wrappers and schedulers often send their signal twice."""
+    if number == signal.SIGINT or not _Interrupted.is_under_way:
+        _Interrupted.signal_number, _Interrupted.is_under_way = number, True
+        raise _Interrupted
 
 
 def _repeat_lost_interrupt(lost: Any) -> None:
     """Python drops an exception that is raised in a finalizer, as a tensor's."""
     if isinstance(lost.exc_value, _Interrupted):
+        _Interrupted.is_under_way = False
         threading.Timer(_REPEAT_SECONDS, os.kill, (os.getpid(), _Interrupted.signal_number)).start()
     else:
         sys.__unraisablehook__(lost)

@@ -11,6 +11,7 @@ import click
 from cluster.control.named import registry
 from cluster.errors import ConfigError
 from cluster.topology.config import ClusterConfig
+from cluster.topology.roles import GRACE_SECONDS
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -39,12 +40,21 @@ in_process_option = click.option(
 log_dir_option = click.option(
     "--log-dir", type=click.Path(file_okay=False), help="Keep the tasks' logs in this folder."
 )
+sidecar_option = click.option(
+    "--sidecar", multiple=True, metavar="JOB", help="Hide this job from the others, and do not wait for it. Repeatable."
+)
+grace_option = click.option(
+    "--grace", default=f"{GRACE_SECONDS}s", show_default=True, metavar="DURATION", help="From SIGTERM to SIGKILL."
+)
 _PLACEMENT_OPTIONS = (
     click.option(
         "--network", metavar="KIND", help="direct, proxied (for network faults) or trusted (open to everyone)."
     ),
     click.option("--host", "hosts", multiple=True, metavar="HOST", help="Run tasks there, through ssh. Repeatable."),
     click.option("--slurm", is_flag=True, default=None, help="Run tasks on the nodes of this Slurm allocation."),
+    click.option(
+        "--gateway-port", type=click.IntRange(1, 65535), metavar="PORT", help="The port at which hosts call each other."
+    ),
 )
 
 
@@ -62,14 +72,7 @@ def load_config(path: str | None, jobs: tuple[str, ...], default: str | None = N
     """From a file, -j, or else TF_CONFIG. Beside a file, -j replaces or adds jobs."""
     config = ClusterConfig.from_file(path) if path else None
     if jobs and config:
-        added = ClusterConfig.from_job_options(jobs).to_plain()["jobs"]
-        plain = config.to_plain()
-        for name, tasks in added.items():
-            settings = plain["jobs"].get(name)
-            plain["jobs"][name] = (
-                settings | {"tasks": tasks} if isinstance(settings, dict) and "tasks" in settings else tasks
-            )
-        config = ClusterConfig.from_options(**plain)
+        config = config.resized(ClusterConfig.from_job_options(jobs))
     elif jobs or (default and not config):
         config = ClusterConfig.from_job_options(jobs or [str(default)])
     elif not config:

@@ -2,46 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import signal
 import sys
-import tempfile
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from cluster.commands import options
+from cluster.commands import launch_logs, options
 from cluster.commands.feed import Feed
 from cluster.control.cluster import Cluster
 from cluster.control.named.publication import ANY_NAME
 from cluster.errors import ConfigError
-from cluster.events import TaskEvent
+from cluster.events import Remark, TaskEvent
 from cluster.report import terminal
 from cluster.report.summary import printable
 from cluster.topology import definitions
-from cluster.topology.config import LOOPBACK
+from cluster.topology.job import LOOPBACK
 from cluster.topology.names import TaskName
+from cluster.topology.roles import without_sidecars
+
+if TYPE_CHECKING:
+    from cluster.control.programs.run import Run
 
 _PASS_ON_THE_REST = {"allow_interspersed_args": False}
-_LAUNCH_LOGS_KEPT = 20
-_LAUNCH_LOG_SECONDS = 86400
-
-
-def _new_log_folder() -> str:
-    """Folders go once they are a day old and there are enough newer ones."""
-    import platformdirs
-
-    root = platformdirs.user_log_path("tfcluster")
-    try:
-        root.mkdir(parents=True, exist_ok=True)
-        for folder in sorted(root.glob("launch-*"))[:-_LAUNCH_LOGS_KEPT]:
-            if all(time.time() - log.stat().st_mtime > _LAUNCH_LOG_SECONDS for log in folder.glob("*")):
-                shutil.rmtree(folder, ignore_errors=True)
-        return tempfile.mkdtemp(prefix=time.strftime("launch-%Y%m%d-%H%M%S-"), dir=root)
-    except OSError as error:
-        raise ConfigError(f"cannot keep logs in {root} ({error.strerror}); give --log-dir") from None
 
 
 def _show_line(task: str, line: str, is_stdout: bool) -> None:
@@ -49,10 +36,44 @@ def _show_line(task: str, line: str, is_stdout: bool) -> None:
     click.echo(f"[{task}] {printable(click.unstyle(line.rpartition(chr(13))[2]))}", err=not is_stdout)
 
 
+def _follow(cluster: Cluster, run: Run, feed: Feed) -> None:
+    """Until the run has ended. One interrupt stops it with its grace, and Ctrl-C after that at once."""
+    log_files: dict[TaskName, tuple[str, ...]] = {}
+
+    def is_finished() -> bool:
+        # Kept up to date, since this process may be killed.
+        current = {name: task.log_files for name, task in cluster.state.tasks.items()}
+        if not current.items() <= log_files.items():
+            log_files.update(current)
+            launch_logs.record(str(cluster.name), log_files)
+        return run.is_finished
+
+    def show_events() -> None:
+        for event in feed.until(is_finished):
+            if isinstance(event, Remark) or (isinstance(event, TaskEvent) and event.change == "blamed"):
+                click.echo(printable(f"tfcluster: {terminal.describe(event)}"), err=True)
+
+    try:
+        show_events()
+    except KeyboardInterrupt:
+        try:
+            run.signal(signal.SIGTERM)
+            # After a hang-up there is no terminal to write to, and the programs still get their grace.
+            with contextlib.suppress(OSError):
+                show_events()
+        except KeyboardInterrupt:
+            run.stop(at_once=True)
+            show_events()
+        raise
+
+
 @click.command(context_settings=_PASS_ON_THE_REST)
 @options.jobs_option
 @click.option("--config", type=click.Path(), help="Take the jobs from a file.")
 @click.option("--serve", multiple=True, metavar="JOB", help="Give this job plain servers instead. Repeatable.")
+@options.sidecar_option
+@click.option("--data-service", type=click.IntRange(0), default=0, metavar="N", help="Add N tf.data workers.")
+@click.option("--gpus", type=click.IntRange(0), metavar="N", help="GPUs for each task that runs the program.")
 @click.option("-m", "module", is_flag=True, help="SCRIPT is a module, as in python -m.")
 @click.option("-e", "--env", multiple=True, metavar="NAME=VALUE", help="Set a variable for the program. Repeatable.")
 @click.option("--no-fork", is_flag=True, help="Load TensorFlow in each task, and allow any command as SCRIPT.")
@@ -60,16 +81,17 @@ def _show_line(task: str, line: str, is_stdout: bool) -> None:
 @click.option(
     "--restart", default="group", metavar="WHAT", help="group (the default) or task: what a failure restarts."
 )
+@options.grace_option
 @click.option("--timeout", metavar="DURATION", help="Then print every task's Python stack, and fail.")
 @click.option("--name", help="The name by which other commands reach the cluster.")
 @options.log_dir_option
 @options.placement_options
-@click.argument("script", type=click.Path())
+@click.argument("script", required=False, type=click.Path())
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 def launch(
     jobs: tuple[str, ...],
     config: str | None,
-    script: str,
+    script: str | None,
     args: tuple[str, ...],
     env: tuple[str, ...],
     no_fork: bool,
@@ -78,25 +100,31 @@ def launch(
     network: str | None,
     hosts: tuple[str, ...],
     slurm: bool | None,
+    gateway_port: int | None,
     **settings: Any,
 ) -> None:
-    """Run a script on each task, with its TF_CONFIG."""
+    """Run a script on each task, with its TF_CONFIG.
+
+    A job in the config may name a program of its own. SCRIPT runs on the others.
+    """
     if not (jobs or config) and any(word.startswith(("-j", "--job")) for word in args):
         raise ConfigError(f"options go before the script; what follows {script} is passed to it")
-    cluster_config = options.load_config(config, jobs, network=network, hosts=hosts, slurm=slurm)
+    cluster_config = options.load_config(
+        config, jobs, network=network, hosts=hosts, slurm=slurm, gateway_port=gateway_port
+    )
     for setting in env:
         if not setting.find("=") > 0:
             raise ConfigError(f"--env {setting}: write NAME=VALUE")
     settings["env"] = dict(setting.split("=", 1) for setting in env)
-    folder = log_dir or _new_log_folder()
+    folder = log_dir or launch_logs.new_folder()
     began = time.monotonic()
-    feed = Feed()
+    feed, run = Feed(), None
     cluster = Cluster(cluster_config, name=name or ANY_NAME, log_dir=folder, history=feed.history)
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda received, _: run and run.signal(received))
     try:
         run = cluster.launch(script, args, fork=not no_fork, output=_show_line, **settings)
-        for event in feed.until(lambda: run.is_finished):
-            if isinstance(event, TaskEvent) and event.change == "blamed":
-                click.echo(printable(f"tfcluster: {terminal.describe(event)}"), err=True)
+        _follow(cluster, run, feed)
         finished = run.wait()
         lines = [f"{len(finished)} task{'s' * (len(finished) != 1)} finished in {time.monotonic() - began:.1f} s"]
         lines += [f"restarted because {setback}" for setback in run.setbacks]
@@ -120,7 +148,8 @@ def execute(name: str | None, role: str | None, command: tuple[str, ...]) -> Non
 
     with Cluster.attach(name) as cluster:
         state = cluster.state
-    jobs = {task.job for task in state.tasks}
+    addresses = without_sidecars(cluster.config, state.addresses, None)
+    jobs = {task.job for task in addresses}
     task = TaskName.parse(role or ("chief:0" if "ps" in jobs and "chief" not in jobs else "localhost:0"))
     if task in state.tasks:
         raise ConfigError(f"the cluster serves {task} itself; give --as a name of the command's own")
@@ -128,7 +157,7 @@ def execute(name: str | None, role: str | None, command: tuple[str, ...]) -> Non
     keeper = PortKeeper()
     keeper.open(exposed=state.is_exposed)
     keeper.socket.set_inheritable(True)
-    tf_config = definitions.tf_config({**state.addresses, task: f"{LOOPBACK}:{keeper.port}"}, task)
+    tf_config = definitions.tf_config({**addresses, task: f"{LOOPBACK}:{keeper.port}"}, task, cluster.config.passed_on)
     if keeper.guard:
         keeper.guard.channel.set_inheritable(True)
     env = environment.for_exec(task, tf_config, state.is_exposed, keeper.guard.pid if keeper.guard else None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import time
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import click
@@ -17,7 +18,7 @@ from cluster.errors import ClusterError
 from cluster.report.summary import printable
 from cluster.report.terminal import table
 from cluster.topology import definitions
-from cluster.topology.names import known_group
+from cluster.topology.names import TaskName, known_group
 from cluster.topology.state import State, TaskStatus
 
 _FOLLOW_SECONDS = 0.05
@@ -98,18 +99,33 @@ def ps(name: str | None, as_json: bool) -> None:
 @options.name_option
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the cluster stops.")
 def logs(tasks: tuple[str, ...], name: str | None, follow: bool) -> None:
-    """Print the logs of some tasks or jobs, or of all."""
+    """Print the logs of some tasks or jobs, or of all. With no cluster running, those of the last launch."""
+    from cluster.commands import launch_logs
+
+    running, reader = registry.running(), LogReader()
+    if (name not in running if name else not running) and (files := launch_logs.of_last_launch(name)):
+        _print_logs(reader, files, known_group(tasks, files) if tasks else None, complete=True)
+        if reader.missing:
+            raise ClusterError(f"{min(reader.missing)} has been removed")
+        return
     with Cluster.attach(name) as cluster:
-        chosen, reader = known_group(tasks, cluster.state.tasks) if tasks else None, LogReader()
+        chosen = known_group(tasks, cluster.state.tasks) if tasks else None
         while not (state := cluster.state).stopped:
-            for task in state.tasks.values():
-                prefix = "" if chosen == (task.name,) else f"[{task.name}] "
-                files = task.log_files if chosen is None or task.name in chosen else ()
-                for _, line in reader.new_lines(files, complete=not follow):
-                    click.echo(prefix + printable(line))
+            _print_logs(reader, {task.name: task.log_files for task in state.tasks.values()}, chosen, not follow)
             if not follow:
                 return
             time.sleep(_FOLLOW_SECONDS)
+        # What was written last, if the folder is one that stays.
+        _print_logs(reader, {task.name: task.log_files for task in state.tasks.values()}, chosen, complete=True)
+
+
+def _print_logs(
+    reader: LogReader, files: Mapping[TaskName, Sequence[str]], chosen: tuple[TaskName, ...] | None, complete: bool
+) -> None:
+    for task in [task for task in files if chosen is None or task in chosen]:
+        prefix = "" if chosen == (task,) else f"[{task}] "
+        for _, line in reader.new_lines(files[task], complete=complete):
+            click.echo(prefix + printable(line))
 
 
 @click.command()

@@ -125,7 +125,7 @@ def check(files: tuple[str, ...], in_process: bool | None) -> int:
     status = 0
     for path in files:
         try:
-            scenario = _load(path, in_process=in_process or None)
+            scenario = _load(path, strict=True, in_process=in_process or None)
         except ConfigError as error:
             status = complain(error)
         else:

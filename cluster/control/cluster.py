@@ -34,7 +34,8 @@ from cluster.topology import definitions
 from cluster.topology.config import ClusterConfig
 from cluster.topology.fault_kind import FaultKind, LinkFault
 from cluster.topology.fields import Duration, Signal
-from cluster.topology.names import TaskName, known_task
+from cluster.topology.names import TaskName, known_group, known_task
+from cluster.topology.roles import GRACE_SECONDS, Roles, without_sidecars
 from cluster.topology.state import ClusterState, KillOutcome, State, TaskStatus
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ class Cluster:
     """Real TensorFlow servers. It starts on `with` or on first use, and `stop` leaves no process behind.
 
     `jobs` gives each job a count, a list of addresses, a mapping from index to address, or a mapping with `tasks`
-    and any of `env`, `threads`, `gpus` and `hosts`. With a `name`, other processes can attach to the cluster.
+    and the other keys of a config's job. With a `name`, other processes can attach to the cluster.
     Logs are kept in `log_dir` if one is given, and otherwise go with the cluster.
 
     Bad input raises ConfigError, and a task that cannot start raises StartError.
@@ -82,13 +83,16 @@ class Cluster:
         network: str | None = None,
         hosts: Sequence[Any] | None = None,
         slurm: bool | None = None,
+        gateway_port: int | None = None,
         name: str | None = None,
         log_dir: str | os.PathLike[str] | None = None,
         history: History | None = None,
     ) -> None:
         require_linux()
         config = jobs if isinstance(jobs, ClusterConfig) else ClusterConfig.from_options(jobs=jobs)
-        self.config = config.with_options(in_process=in_process, network=network, hosts=hosts, slurm=slurm)
+        self.config = config.with_options(
+            in_process=in_process, network=network, hosts=hosts, slurm=slurm, gateway_port=gateway_port
+        )
         self.config.check_runnable()
         self.name = name
         self._log_dir = None if log_dir is None else os.fspath(log_dir)
@@ -139,11 +143,11 @@ class Cluster:
         if self._started:
             return self
         if not for_clients or forks.Runtime.is_inherited:
-            return self._start({})
+            return self._start({}, Roles())
         with loading_client():
-            return self._start({})
+            return self._start({}, Roles())
 
-    def _start(self, programs: Mapping[str, Work]) -> Self:
+    def _start(self, programs: Mapping[str, Work], roles: Roles) -> Self:
         with self._lock:
             if self._started:
                 return self
@@ -158,7 +162,7 @@ class Cluster:
                     self.name = self._publication.name
                 self._started = self._owner = Owner(self.config, self._history, self._log_dir)
                 atexit.register(self.stop)
-                self._owner.start(programs)
+                self._owner.start(programs, roles)
                 if self._publication:
                     self._publication.serve(self._owner, self.stop)
             except BaseException:
@@ -179,7 +183,12 @@ class Cluster:
         if self._starting_thread == threading.get_ident():
             # From a signal handler. Another thread would wait for the locks that this one holds.
             self._stop()
-        else:
+            return
+        try:
+            # On this thread, so that Ctrl-C cuts the grace short.
+            if self._run:
+                self._run.stop()
+        finally:
             uninterrupted(self._stop)
 
     def _stop(self) -> None:
@@ -205,8 +214,8 @@ class Cluster:
     def down(self) -> None:
         """Stop the cluster, even if another process runs it."""
         self._check_not_inherited()
-        if self._started and not self._owner:
-            self._started.shut_down()
+        if self._is_attached:
+            self._control.shut_down()
         self.stop()
 
     def join(self) -> None:
@@ -228,6 +237,10 @@ class Cluster:
         self._check_not_inherited()
         assert self._started
         return self._started
+
+    @property
+    def _is_attached(self) -> bool:
+        return bool(self._started and not self._owner)
 
     def _check_not_inherited(self) -> None:
         if self._owner and os.getpid() != self._pid:
@@ -268,7 +281,10 @@ class Cluster:
         return definitions.server_def(self.state.addresses, self._task(task))
 
     def tf_config(self, task: object) -> dict[str, Any]:
-        return definitions.tf_config(self.state.addresses, self._task(task))
+        name = self._task(task)
+        return definitions.tf_config(
+            without_sidecars(self.config, self.state.addresses, name), name, self.config.passed_on
+        )
 
     def logs(self, task: object, lines: int = 1000) -> str:
         """The end of what the task has written, over all its lives."""
@@ -316,7 +332,10 @@ class Cluster:
             self._attachment = Attachment(self._control)
 
     def add(self, job: str) -> Task:
-        """Start one more task in the job, under an index that the job has never had."""
+        """Start one more task in the job, under an index that the job has never had.
+
+        During a launch, this restarts the group at its new size, as `remove` and `replace` do.
+        """
         return self._handle(self._change(self._control.add, str(job)))
 
     def remove(self, task: object) -> None:
@@ -333,9 +352,10 @@ class Cluster:
     def kill(self, task: object, signal: object = "KILL") -> KillOutcome:
         """Returns "killed" once the task is dead, "survived" if it still runs after two seconds, or "already dead".
 
-        Only "killed" is true. Raises RemoteError if the task ran a program, and that has ended.
+        A job's name stands for all its tasks. Only "killed" is true.
+        Raises RemoteError if the task ran a program, and that has ended.
         """
-        return self._change(self._control.kill, self._task(task), Signal.parse(signal))
+        return self._change(self._control.kill, known_group(task, self.state.tasks), Signal.parse(signal))
 
     def pause(self, task: object) -> Fault:
         """Freeze the task's process, as a long stall would."""
@@ -409,28 +429,34 @@ class Cluster:
 
     def launch(
         self,
-        program: str | os.PathLike[str] | Callable[..., Any],
+        program: str | os.PathLike[str] | Callable[..., Any] | None = None,
         args: Sequence[Any] = (),
         *,
         kwargs: Mapping[str, Any] | None = None,
         module: bool = False,
         fork: bool = True,
         serve: Sequence[str] | str = (),
+        sidecar: Sequence[str] | str = (),
+        data_service: int = 0,
+        gpus: int | None = None,
         env: Mapping[str, Any] | None = None,
         max_restarts: int = 0,
         restart: str = "group",
+        grace: float | str = GRACE_SECONDS,
         timeout: float | str | None = None,
         output: Output | None = print_prefixed,
     ) -> Run:
         """Run a script or a function on the tasks, in place of their servers. Returns while it runs.
 
-        The jobs in `serve` keep plain servers. `restart` is "group" or "task". `output` is called with the task, each
+        A job that names its own program runs that instead. The jobs in `serve` keep plain servers, and those in
+        `sidecar` are not waited for. `data_service` is a number of tf.data workers. `restart` is "group" or "task".
+        `grace` is the time between SIGTERM and SIGKILL. `output` is called with the task, each
         line, and whether that is from stdout; None is for silence.
         """
         from cluster.control.programs.launch_plan import LaunchPlan
         from cluster.control.programs.run import Run
 
-        if self._started and not self._owner:
+        if self._is_attached:
             raise ConfigError("only the process that started a cluster can launch a program on it")
         self._check_not_inherited()
         if self._run and not self._run.is_finished:
@@ -443,20 +469,26 @@ class Cluster:
             module=module,
             fork=fork,
             serve=serve,
+            sidecar=sidecar,
+            data_service=data_service,
+            gpus=gpus,
             env=env,
             max_restarts=max_restarts,
             restart=restart,
+            grace=grace,
             timeout=timeout,
             output=output,
         )
-        self._start({job: plan.program for job in self.config.jobs if job not in plan.serve})
+        self._start(plan.programs, plan.roles)
 
         def begin() -> Run:
             assert self._owner
             self._run = Run(self._owner, plan, self._history)
             return self._run
 
-        return self._change(begin)
+        run = self._change(begin)
+        run.relay_signals()
+        return run
 
     def wait(self, timeout: float | None = None) -> dict[str, Any]:
         """Wait for the launched program. Raises ProgramError if it fails."""

@@ -8,10 +8,11 @@ from typing import Any
 
 from cluster.control.cluster import Cluster
 from cluster.control.programs.output import Output, print_prefixed
+from cluster.topology.roles import GRACE_SECONDS
 
 
 def launch(
-    program: str | os.PathLike[str] | Callable[..., Any],
+    program: str | os.PathLike[str] | Callable[..., Any] | None,
     jobs: Mapping[str, Any],
     args: Sequence[Any] = (),
     *,
@@ -19,14 +20,19 @@ def launch(
     module: bool = False,
     fork: bool = True,
     serve: Sequence[str] | str = (),
+    sidecar: Sequence[str] | str = (),
+    data_service: int = 0,
+    gpus: int | None = None,
     env: Mapping[str, Any] | None = None,
     max_restarts: int = 0,
     restart: str = "group",
+    grace: float | str = GRACE_SECONDS,
     timeout: float | str | None = None,
     output: Output | None = print_prefixed,
     network: str | None = None,
     hosts: Sequence[Any] | None = None,
     slurm: bool | None = None,
+    gateway_port: int | None = None,
     name: str | None = None,
     log_dir: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
@@ -35,7 +41,9 @@ def launch(
     The options are those of `Cluster.launch` and of `Cluster`. Raises ProgramError, with the traceback of the task
     that failed first.
     """
-    cluster = Cluster(jobs, network=network, hosts=hosts, slurm=slurm, name=name, log_dir=log_dir)
+    cluster = Cluster(
+        jobs, network=network, hosts=hosts, slurm=slurm, gateway_port=gateway_port, name=name, log_dir=log_dir
+    )
     try:
         return cluster.launch(
             program,
@@ -44,9 +52,13 @@ def launch(
             module=module,
             fork=fork,
             serve=serve,
+            sidecar=sidecar,
+            data_service=data_service,
+            gpus=gpus,
             env=env,
             max_restarts=max_restarts,
             restart=restart,
+            grace=grace,
             timeout=timeout,
             output=output,
         ).wait()

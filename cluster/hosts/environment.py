@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from cluster.errors import StartError
+from cluster.hosts.gpus import given_gpus
 from cluster.hosts.host import TaskSpec
 from cluster.hosts.site import sitecustomize
 from cluster.hosts.work.kind import Preload
@@ -34,11 +34,27 @@ def for_task(spec: TaskSpec, is_exposed: bool) -> dict[str, str]:
     env = {"TF_NUM_INTRAOP_THREADS": str(spec.threads)} if spec.threads else {}
     if not spec.tf_config or "ps" in spec.tf_config["cluster"]:
         env |= _FAIL_FAST
+    if spec.work.preload == "nothing":
+        env |= {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
+    if spec.shares_gpus:
+        # Otherwise the first process takes all of the GPU's memory.
+        env["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"
     env |= for_loading(spec.work.preload, spec.job_env)
     env |= server_variables(env, spec.name)
     if spec.gpus:
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(_physical_gpu(gpu) for gpu in spec.gpus)
-    return _for_program(env, spec.tf_config, is_exposed) if spec.tf_config else env
+        env["CUDA_VISIBLE_DEVICES"] = env[sitecustomize.GPUS] = ",".join(map(_physical_gpu, spec.gpus))
+    if not spec.tf_config:
+        return env
+    if "TFCLUSTER_DATA_SERVICE" in spec.variables:
+        env["no_grpc_proxy"] = _without_http_proxy(env, json.loads(spec.variables["TFCLUSTER_CLUSTER"]))
+    return _for_program({**env, **spec.variables}, spec.tf_config, is_exposed)
+
+
+def _without_http_proxy(env: Mapping[str, str], cluster: Mapping[str, Any]) -> str:
+    """tf.data's channels do not read the options that keep TensorFlow's others away from `http_proxy`."""
+    jobs = (tasks.values() if isinstance(tasks, dict) else tasks for tasks in cluster.values())
+    hosts = {address.rpartition(":")[0].strip("[]") for addresses in jobs for address in addresses}
+    return ",".join(filter(None, [env.get("no_grpc_proxy") or env.get("no_proxy"), *sorted(hosts)]))
 
 
 def for_exec(task: TaskName, tf_config: Mapping[str, Any], is_exposed: bool, guard_pid: int | None) -> dict[str, str]:
@@ -51,19 +67,15 @@ def for_exec(task: TaskName, tf_config: Mapping[str, Any], is_exposed: bool, gua
 
 def _for_program(env: Mapping[str, str], tf_config: Mapping[str, Any], is_exposed: bool) -> dict[str, str]:
     env = {**env, "TF_CONFIG": json.dumps(tf_config)}
+    # Any Python that the program starts then has our additions too.
+    folder = os.path.dirname(sitecustomize.__file__)
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, (folder, env.get("PYTHONPATH"))))
     if not is_exposed:
-        # Any Python that the program starts then guards the ports that TensorFlow picks by itself.
-        folder = os.path.dirname(sitecustomize.__file__)
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, (folder, env.get("PYTHONPATH"))))
         env[sitecustomize.GUARD_COMMAND] = json.dumps(helper_command("cluster.network.guard.one_port", True))
     return env
 
 
 def _physical_gpu(gpu: str) -> str:
-    """An index counts within the GPUs that this process was given, as by a scheduler."""
-    if "CUDA_VISIBLE_DEVICES" not in os.environ or not gpu.isdigit():
-        return gpu
-    visible = [name.strip() for name in os.environ["CUDA_VISIBLE_DEVICES"].split(",") if name.strip()]
-    if int(gpu) >= len(visible):
-        raise StartError(f"it wants GPU {gpu}, but CUDA_VISIBLE_DEVICES lists only {len(visible)}")
-    return visible[int(gpu)]
+    """An index counts within the GPUs that this process was given."""
+    given = given_gpus()
+    return given[int(gpu)] if given and gpu.isdigit() else gpu

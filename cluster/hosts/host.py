@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -17,7 +17,7 @@ START_SECONDS = 120.0
 
 @dataclass(frozen=True)
 class TaskSpec:
-    """All that a host needs to start one life of a task. `tf_config` is for a program."""
+    """All that a host needs to start one life of a task. `tf_config` and `variables` are for a program."""
 
     name: TaskName
     life: int
@@ -25,8 +25,11 @@ class TaskSpec:
     work: Work
     job_env: Mapping[str, str]
     tf_config: Mapping[str, Any] | None
+    variables: Mapping[str, str]
+    grace: float
     threads: int | None
     gpus: tuple[str, ...]
+    shares_gpus: bool
     directory: str
     stdout: str
     stderr: str
@@ -36,12 +39,24 @@ class Notice(NamedTuple):
     """Something that happened to one life of a task.
 
     spawned: its pid. paused, resumed: nothing. exited: the exit status, negative for a signal. lost: why.
-    From programs: serving (it sits in `Server.join`), failing (the traceback), returned (the pickled value).
+    From programs: failing (the traceback), returned (a function's pickled value), preempted (its host got SIGTERM).
+    After `warn`: saving (whether a process that handles SIGTERM is still there), unhandled (another signal's number).
     """
 
     life: int
-    kind: Literal["spawned", "paused", "resumed", "exited", "lost", "serving", "failing", "returned"]
+    kind: Literal[
+        "spawned", "paused", "resumed", "exited", "lost", "failing", "returned", "preempted", "saving", "unhandled"
+    ]
     value: Any = None
+
+
+class Activity(NamedTuple):
+    """Of a program and all that it started. `joins` is true if any of them waits in a server's `join`."""
+
+    only_joins: bool = False
+    joins: bool = False
+    has_server: bool = False
+    cpu_seconds: float = 0
 
 
 Notify = Callable[[Notice], None]
@@ -62,6 +77,20 @@ class Host(Protocol):
         """Wait until a server answers, or raise StartError with the cause."""
 
     def signal(self, life: int, number: int) -> None: ...
+
+    def warn(self, life: int, number: int) -> None:
+        """Send SIGTERM, SIGUSR1 or SIGUSR2 to those of a program's processes that handle it."""
+
+    def activity(self, life: int) -> Activity: ...
+
+    def gpus(self) -> list[str]:
+        """For each GPU that tasks may use, a text with all its names."""
+
+    def unreachable(self, addresses: Sequence[str]) -> dict[str, str]:
+        """Why each of these that takes no TCP connection from this host does not."""
+
+    def takes_early_calls(self) -> bool:
+        """Whether a reserved port takes connections before its server has started."""
 
     def arm(self, life: int, faults: Mapping[int, FunctionFailure], wait: bool) -> None:
         """Without `wait`, as for a paused task, the faults take effect when it next runs."""

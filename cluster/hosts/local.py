@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import resource
 import secrets
+import shutil
 import signal
+import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Pipe
 from typing import Any
 
@@ -17,11 +20,14 @@ from cluster.errors import ClusterError, StartError
 from cluster.faults.function_failure import FunctionFailure
 from cluster.hosts import environment
 from cluster.hosts.fork.forker import Forker, hold_forkers
-from cluster.hosts.host import START_SECONDS, Notice, Notify, TaskSpec, describe_exit
+from cluster.hosts.gpus import usable_gpus
+from cluster.hosts.host import START_SECONDS, Activity, Notice, Notify, TaskSpec, describe_exit
 from cluster.hosts.proxy_process import ProxyProcess
+from cluster.hosts.site.sitecustomize import SERVES, THREAD_SERVES
 from cluster.hosts.work.graph_pass_test import GraphPassTest
-from cluster.hosts.work.kind import Preload, Work
+from cluster.hosts.work.kind import SCRATCH_FOLDER, Preload, Work
 from cluster.network.channels import await_answer
+from cluster.network.guard import port_filter
 from cluster.network.keeper import PortKeeper
 
 _REAP_SECONDS = 30.0
@@ -38,6 +44,7 @@ class _Child:
     def __init__(self, forker: Forker, life: int, descriptors: list[int], order: _Order, notify: Notify) -> None:
         self.forker = forker
         self.life = life
+        self.pid: int | None = None
         self.gone = threading.Event()
         self.ending = ""
         self._notify = notify
@@ -58,6 +65,8 @@ class _Child:
                 self._notify(Notice(self.life, *self._control.recv()))
 
     def _on_notice(self, notice: Notice) -> None:
+        if notice.kind == "spawned":
+            self.pid = notice.value
         if notice.kind == "exited" and self._breach:
             notice = Notice(self.life, "lost", self._breach)
         if notice.kind in ("exited", "lost"):
@@ -114,7 +123,9 @@ class _Child:
 class LocalHost:
     def __init__(self, notify: Notify, scratch_folder: str | None = None) -> None:
         self._notify = notify
-        self._scratch_folder = scratch_folder
+        # The fork servers remove these if the owner dies.
+        self._minded_folders = [scratch_folder] if scratch_folder else []
+        self._tasks_folder: str | None = None
         self._forkers = hold_forkers()
         self._proxy: ProxyProcess | None = None
         self._is_exposed = False
@@ -127,8 +138,8 @@ class LocalHost:
 
     def _forker(self, preload: Preload, job_env: Mapping[str, str]) -> Forker:
         forker = self._forkers.get(preload, job_env)
-        if forker not in self._used and self._scratch_folder:
-            forker.mind_folder(self._scratch_folder, True)
+        for folder in self._minded_folders:
+            forker.mind_folder(folder, True)
         self._used.add(forker)
         return forker
 
@@ -154,6 +165,8 @@ class LocalHost:
     def start(self, spec: TaskSpec) -> None:
         self._forget_children_on(spec.port)
         env = environment.for_task(spec, self._is_exposed)
+        if spec.work.needs_scratch_folder:
+            env[SCRATCH_FOLDER] = self._folder_for_tasks()
         forker, keeper = self._forker(spec.work.preload, spec.job_env), self._keepers[spec.port]
         keeper.open(exposed=self._is_exposed)
         with open(spec.stdout, "ab") as stdout, open(spec.stderr, "ab") as stderr:
@@ -168,6 +181,12 @@ class LocalHost:
             keeper.on_guard_death = lambda: child.kill_because("its guard had died, and no other can serve it")
         if spec.work.is_program and not self._is_exposed:
             threading.Thread(target=child.prove_once_it_serves, args=(keeper,), daemon=True).start()
+
+    def _folder_for_tasks(self) -> str:
+        if not self._tasks_folder:
+            self._tasks_folder = tempfile.mkdtemp(prefix="tfcluster-scratch-")
+            self._minded_folders.append(self._tasks_folder)
+        return self._tasks_folder
 
     def await_ready(self, life: int) -> None:
         import grpc  # noqa: F401 - loaded while the task starts rather than after it
@@ -184,6 +203,35 @@ class LocalHost:
     def signal(self, life: int, number: int) -> None:
         if life in self._children:
             self._children[life][0].forker.signal(life, number)
+
+    def warn(self, life: int, number: int) -> None:
+        if life in self._children:
+            self._children[life][0].forker.warn(life, number)
+
+    def activity(self, life: int) -> Activity:
+        from cluster.hosts import processes
+
+        child, port = self._children.get(life, (None, 0))
+        if not (child and child.pid) or child.gone.is_set():
+            return Activity()
+        marks = {process: processes.marks(process) for process in processes.with_descendants([child.pid])}
+        return Activity(
+            only_joins=any(process.pid == child.pid and SERVES in shown for process, shown in marks.items()),
+            joins=any(shown & {SERVES, THREAD_SERVES} for shown in marks.values()),
+            has_server=self._keepers[port].has_server(),
+            cpu_seconds=processes.cpu_seconds(marks),
+        )
+
+    def gpus(self) -> list[str]:
+        return usable_gpus()
+
+    def unreachable(self, addresses: Sequence[str]) -> dict[str, str]:
+        from cluster.network.reachability import unreachable
+
+        return unreachable(addresses)
+
+    def takes_early_calls(self) -> bool:
+        return not port_filter.obstacle()
 
     def arm(self, life: int, faults: Mapping[int, FunctionFailure], wait: bool) -> None:
         child = self._children[life][0]
@@ -211,12 +259,14 @@ class LocalHost:
         if self._proxy:
             self._proxy.close()
         children = [child for child, _ in self._children.values()]
-        for forker in self._used if self._scratch_folder else ():
-            forker.mind_folder(self._scratch_folder or "", False)
+        for forker, folder in itertools.product(self._used, self._minded_folders):
+            forker.mind_folder(folder, False)
         self._forkers.release()
         _kill_all(children)
         for port in list(self._keepers):
             self.release(port)
+        if self._tasks_folder:
+            shutil.rmtree(self._tasks_folder, ignore_errors=True)
 
 
 _graph_pass_verdict: list[str | None] = []

@@ -12,7 +12,7 @@ from cluster.errors import ClusterError, StartError
 from cluster.network.guard_process import GuardProcess
 from cluster.network.keeper import PortKeeper
 from cluster.spawn import Helper, allocator_settings, helper_command
-from cluster.topology.config import LOOPBACK
+from cluster.topology.job import LOOPBACK
 
 _ANSWER_SECONDS = 30.0
 

@@ -51,7 +51,8 @@ class ProxyControl(Protocol):
 
     def unlisten(self, address: str) -> None: ...
 
-    def open_gateway(self, identity: Identity) -> int: ...
+    def open_gateway(self, identity: Identity, port: int) -> int:
+        """Serve other hosts, if they hold this cluster's key. Returns the port, or 0 if that is taken."""
 
     def follow(self, plan: ProxyPlan) -> None: ...
 

@@ -100,13 +100,15 @@ class Proxy:
             await server.stop(None)
             os.close(keeper)
 
-    async def open_gateway(self, identity: Identity) -> int:
-        """Serve other hosts, if they hold this cluster's key. Returns the port."""
+    async def open_gateway(self, identity: Identity, port: int) -> int:
         self._credentials = grpc.ssl_channel_credentials(identity.certificate, identity.key, identity.certificate)
         credentials = grpc.ssl_server_credentials([identity], identity.certificate, require_client_auth=True)
         options = (*_SERVER_OPTIONS, ("grpc.so_reuseport", 0))
         self._gateway = grpc.aio.server(handlers=[_Handlers(self, lambda: None)], options=options)
-        port: int = self._gateway.add_secure_port("[::]:0", credentials)
+        try:
+            port = int(self._gateway.add_secure_port(f"[::]:{port}", credentials))
+        except RuntimeError:
+            return 0
         await self._gateway.start()
         return port
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
-from cluster.events import Event, FaultEvent, TaskEvent
+from cluster.events import Event, FaultEvent, Remark, TaskEvent
 from cluster.report.summary import ScenarioSummary, summarize
 
 
@@ -17,7 +17,7 @@ def to_json(events: Iterable[Event]) -> str:
 
 
 def _scenario(scenario: ScenarioSummary) -> dict[str, Any]:
-    kinds = {TaskEvent: "task", FaultEvent: "fault"}
+    kinds = {TaskEvent: "task", FaultEvent: "fault", Remark: "remark"}
     return {
         "file": scenario.file,
         "ok": scenario.ok,

@@ -10,7 +10,16 @@ import time
 
 import click
 
-from cluster.events import Event, FaultEvent, ScenarioFinished, ScenarioStarted, StepFinished, StepStarted, TaskEvent
+from cluster.events import (
+    Event,
+    FaultEvent,
+    Remark,
+    ScenarioFinished,
+    ScenarioStarted,
+    StepFinished,
+    StepStarted,
+    TaskEvent,
+)
 from cluster.report.summary import describe_failure, printable
 
 _TICK_SECONDS = 0.1
@@ -20,6 +29,8 @@ _ERASE_LINE = "\r\x1b[K"
 def describe(event: Event) -> str | None:
     if isinstance(event, FaultEvent):
         return event.description if event.active else f"undone: {event.description}"
+    if isinstance(event, Remark):
+        return event.text
     if not isinstance(event, TaskEvent):
         return None
     if event.change == "blamed":
@@ -63,7 +74,7 @@ class ScenarioPrinter:
                 self._failed = True
                 story = textwrap.indent(describe_failure(self._scenario.file, event), " " * 11)
                 self._write("FAIL", "red", f"{event.line or event.number:>4}  {event.summary}\n{story}")
-            case TaskEvent(change="blamed") if not self._quiet:
+            case TaskEvent(change="blamed") | Remark() if not self._quiet:
                 self._write("    ", "yellow", f"      {describe(event)}")
             case ScenarioFinished():
                 self._doing = None

@@ -14,7 +14,7 @@ from cluster.errors import ConfigError, unknown
 from cluster.scenario.step import Group, Name, Place, Step
 from cluster.topology.fault_kind import FaultKind, LinkFault
 from cluster.topology.fields import Signal, fields_of, signal_name
-from cluster.topology.names import TaskGroup, TaskName, known_task
+from cluster.topology.names import TaskGroup, TaskName, known_group, known_task
 from cluster.topology.state import KillOutcome
 
 if TYPE_CHECKING:
@@ -77,17 +77,21 @@ class Restart(ClusterStep, frozen=True):
 
 
 class Kill(ClusterStep, frozen=True):
-    """Kill a task, with SIGKILL or another signal."""
+    """Kill a task or a whole job, with SIGKILL or another signal."""
 
     help: ClassVar[Mapping[str, str]] = {"signal": "By name or number. Default: KILL."}
 
-    task: Place
+    task: Group
     signal: Signal = Signal(9)
 
+    def check(self, stage: Stage) -> None:
+        known_group(self.task, stage.roster.current)
+
     def describe(self, result: KillOutcome) -> str | None:
+        tasks = ",".join(self.task)
         if result is KillOutcome.SURVIVED:
-            return f"{self.task} survived {signal_name(self.signal)}, and is still running"
-        return f"{self.task} was already dead" if result is KillOutcome.ALREADY_DEAD else None
+            return f"{tasks} survived {signal_name(self.signal)}, and is still running"
+        return f"{tasks} was already dead" if result is KillOutcome.ALREADY_DEAD else None
 
 
 class Resume(ClusterStep, frozen=True):

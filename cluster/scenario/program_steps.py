@@ -11,6 +11,7 @@ from cluster.scenario.stage import Stage
 from cluster.scenario.step import DEFAULT_SECONDS, Place, Step
 from cluster.topology.fields import Duration
 from cluster.topology.names import known_task
+from cluster.topology.roles import GRACE_SECONDS
 
 
 class _WaitingStep(Step, frozen=True):
@@ -18,7 +19,7 @@ class _WaitingStep(Step, frozen=True):
 
 
 class Launch(_WaitingStep, frozen=True):
-    """Start a script, module or command on the tasks. This step runs code, with the rights of whoever runs the file."""
+    """Start a script, module or command, or the jobs' own. It runs code, with the rights of whoever runs the file."""
 
     script: str | None = None
     module: str | None = None
@@ -26,31 +27,39 @@ class Launch(_WaitingStep, frozen=True):
     args: list[str] = []
     env: dict[str, str] = {}
     serve: list[str] = []
+    sidecar: list[str] = []
+    data_service: int = 0
+    gpus: int | None = None
     max_restarts: int = 0
     restart: Restart = Restart.GROUP
+    grace: Duration = Duration(GRACE_SECONDS)
 
     def _arguments(self, stage: Stage) -> dict[str, Any]:
         programs = [
             program for program in (self.script and stage.path(self.script), self.module, self.command) if program
         ]
-        if len(programs) != 1:
-            raise ConfigError("give one of script, module and command")
+        if len(programs) > 1:
+            raise ConfigError("give only one of script, module and command")
         return {
-            "program": programs[0],
+            "program": programs[0] if programs else None,
             "args": [argument.replace("{scratch}", stage.scratch_folder) for argument in self.args],
             "env": {name: text.replace("{scratch}", stage.scratch_folder) for name, text in self.env.items()},
             "kwargs": None,
             "module": bool(self.module),
             "fork": not self.command,
             "serve": self.serve,
+            "sidecar": self.sidecar,
+            "data_service": self.data_service,
+            "gpus": self.gpus,
             "max_restarts": self.max_restarts,
             "restart": self.restart,
+            "grace": self.grace,
             "timeout": stage.timeout,
             "output": None,
         }
 
     def check(self, stage: Stage) -> None:
-        LaunchPlan.make(stage.config, **self._arguments(stage))
+        stage.roster.enlist(LaunchPlan.make(stage.config, **self._arguments(stage)).roles.data_tasks)
 
     def run(self, stage: Stage) -> None:
         stage.unawaited_runs.append(stage.cluster.launch(**self._arguments(stage)))

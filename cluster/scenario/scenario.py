@@ -94,14 +94,19 @@ class Scenario:
         return os.path.dirname(self.file)
 
     @classmethod
-    def load(cls, path: str, cluster: Cluster | None = None, **options: object) -> Scenario:
-        """`options` override the file's cluster settings. A running `cluster` takes the place of the file's."""
+    def load(cls, path: str, cluster: Cluster | None = None, strict: bool = False, **options: object) -> Scenario:
+        """`options` override the file's cluster settings. A running `cluster` takes the place of the file's.
+
+        With `strict`, the cluster must make sense to stock TensorFlow too.
+        """
         document = Document.read(path)
         with document.locating_errors():
             if cluster and "cluster" not in mapping(document.root, FILE_KEYS):
                 config = cluster.config
             else:
-                config = ClusterConfig.from_file_content(document.root).with_options(**options)
+                config = ClusterConfig.from_document(document).with_options(**options)
+            if strict:
+                config.check_coherent()
             steps = document.root.get("steps") or []
             if not isinstance(steps, list):
                 raise ConfigError(f"wanted a list of steps, each beginning with '- '; got {describe(steps)}", "steps")

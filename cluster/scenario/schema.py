@@ -15,8 +15,9 @@ from cluster.native.dtypes import DType
 from cluster.scenario.client_steps import BodyStep
 from cluster.scenario.scenario import STEP_KINDS, Modifiers
 from cluster.scenario.step import Step
-from cluster.topology.config import ClusterConfig, Gpus, HostConfig, Job, Tasks
+from cluster.topology.config import ClusterConfig, HostConfig
 from cluster.topology.fields import fields_of
+from cluster.topology.job import Gpus, Job, Tasks
 
 Schema = dict[str, Any]
 _SCALARS = {str: ["string", "number", "boolean"], int: "integer", float: "number", bool: "boolean"}

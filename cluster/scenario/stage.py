@@ -43,6 +43,11 @@ class Roster:
         self.current.append(self._numbering.next_task(job, self.clients))
         self.known[self.current[-1]] = None
 
+    def enlist(self, tasks: Sequence[TaskName]) -> None:
+        self._numbering.take(tasks)
+        self.current += [task for task in tasks if task not in self.current]
+        self.known |= dict.fromkeys(tasks)
+
     def admit(self, name: TaskName | None) -> TaskName:
         self.clients.append(client_name(name, self.current, self.clients))
         self.known[self.clients[-1]] = None

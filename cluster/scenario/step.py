@@ -39,7 +39,7 @@ class Group(list[str]):
 
     @classmethod
     def parse(cls, value: object) -> Group:
-        return cls(convert(value, list[str]))
+        return cls([Place.parse(value)] if isinstance(value, Mapping) else convert(value, list[str]))
 
 
 class Name(str):

@@ -3,133 +3,29 @@
 from __future__ import annotations
 
 import enum
-import ipaddress
 import os
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from cluster.errors import ConfigError, unknown, within
+from cluster.topology import tf_config
 from cluster.topology.fields import convert, describe, fields_of, fill, mapping
-from cluster.topology.names import JOB_NAME, MAX_INDEX, TaskName
+from cluster.topology.job import LOOPBACK, MAX_TASKS, Address, Job, check_job_name, without_defaults
+from cluster.topology.names import TaskName
 
-MAX_TASKS = 1000
-MAX_THREADS = 1024
-LOOPBACK = "127.0.0.1"
+if TYPE_CHECKING:
+    from cluster.topology.document import Document
+
 FILE_KEYS = ("cluster", "steps", "name", "description", "$schema")
-_TF_CONFIG_KEYS = ("cluster", "task", "rpc_layer", "environment", "job", "session_master", "trial")
-_ADDRESS = re.compile(r"(?:(?:grpc://)?([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\]):)?(\d{1,5})", re.ASCII)
 
 
 class Network(enum.StrEnum):
     DIRECT = "direct"
     PROXIED = "proxied"
     TRUSTED = "trusted"
-
-
-class Address(NamedTuple):
-    """Port 0 asks for an unused port."""
-
-    host: str = LOOPBACK
-    port: int = 0
-
-    @classmethod
-    def parse(cls, value: object) -> Address:
-        if value is None or str(value).strip().lower() == "auto":
-            return cls()
-        match = _ADDRESS.fullmatch(str(value).strip())
-        if not match or int(match[2]) > 65535:
-            raise ConfigError(f"{describe(value)} is not an address; write host:port, a port up to 65535, or auto")
-        return cls(match[1] or LOOPBACK, int(match[2]))
-
-    @property
-    def is_loopback(self) -> bool:
-        try:
-            return ipaddress.ip_address(self.host.strip("[]")).is_loopback
-        except ValueError:
-            return self.host.lower() == "localhost"
-
-    def __str__(self) -> str:
-        return f"{self.host}:{self.port}"
-
-
-class Tasks(dict[int, Address]):
-    """A job's tasks: a count, a list of addresses, or a mapping from index to address."""
-
-    json_schema: ClassVar[dict[str, Any]] = {
-        "type": ["integer", "array", "object"],
-        "minimum": 1,
-        "maximum": MAX_TASKS,
-        "items": {"type": ["string", "integer", "null"]},
-        "patternProperties": {"^[0-9]+$": {"type": ["string", "integer", "null"]}},
-        "additionalProperties": False,
-    }
-
-    @classmethod
-    def parse(cls, value: object) -> Tasks:
-        if isinstance(value, str) and ":" in value:
-            value = [value]
-        count = len(value) if isinstance(value, Mapping | list | tuple) else convert(value, int)
-        if not 1 <= count <= MAX_TASKS:
-            raise ConfigError(f"a job has from 1 to the limit of {MAX_TASKS} tasks; got {count}")
-        if not isinstance(value, Mapping | list | tuple):
-            return cls(dict.fromkeys(range(count), Address()))
-        tasks = cls()
-        for key, address in value.items() if isinstance(value, Mapping) else enumerate(value):
-            with within(key):
-                index = convert(key, int)
-                if not 0 <= index <= MAX_INDEX:
-                    raise ConfigError(f"a task index lies between 0 and {MAX_INDEX}; got {index}")
-                if index in tasks:
-                    raise ConfigError(f"duplicate task index {index}")
-                tasks[index] = Address.parse(address)
-        return cls(sorted(tasks.items()))
-
-
-class Gpus(NamedTuple):
-    """A count gives each task that many GPUs of its own. A list of ids is shared by the job's tasks."""
-
-    each: int = 0
-    shared: tuple[str, ...] = ()
-
-    @classmethod
-    def parse(cls, value: object) -> Gpus:
-        if isinstance(value, list | tuple):
-            ids = convert(value, list[str])
-            for position, gpu in enumerate(ids):
-                if not re.fullmatch(r"\d+|(GPU|MIG)-[\w/-]+", gpu):
-                    raise ConfigError(f"{describe(gpu)} is not a GPU's index or UUID", position)
-            return cls(shared=tuple(ids))
-        if not 0 <= (count := convert(value, int)) <= 64:
-            raise ConfigError(f"a task has from 0 to 64 GPUs; got {count}")
-        return cls(each=count)
-
-
-class Job(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    tasks: Tasks
-    env: dict[str, str] = {}
-    threads: int | None = None
-    gpus: Gpus = Gpus()
-    hosts: list[str] = []
-
-    @classmethod
-    def parse(cls, value: object) -> Job:
-        if not isinstance(value, Mapping) or all(str(key).lstrip("-").isdigit() for key in value):
-            return cls(Tasks.parse(value))
-        job: Job = fill(value, cls)
-        if job.threads is not None and not 1 <= job.threads <= MAX_THREADS:
-            raise ConfigError(f"threads lies between 1 and {MAX_THREADS}; got {job.threads}", "threads")
-        check_environment(job.env)
-        return job
-
-    def to_plain(self) -> Any:
-        is_count = self.tasks == Tasks.parse(len(self.tasks))
-        tasks = len(self.tasks) if is_count else {index: str(address) for index, address in self.tasks.items()}
-        gpus = self.gpus.each or list(self.gpus.shared)
-        plain = _without_defaults(msgspec.structs.asdict(self) | {"tasks": tasks, "gpus": gpus})
-        return plain if len(plain) > 1 else tasks
 
 
 class HostConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -154,6 +50,10 @@ class ClusterConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     network: Network = Network.DIRECT
     hosts: list[HostConfig] = []
     slurm: bool = False
+    gateway_port: int | None = None
+    # These are no keys of a file. Jobs' scripts are found from `folder`, and `passed_on` is the rest of a TF_CONFIG.
+    folder: str = msgspec.field(default="", name="_folder")
+    passed_on: dict[str, Any] = msgspec.field(default={}, name="_passed_on")
 
     @classmethod
     def parse(cls, value: object) -> ClusterConfig:
@@ -165,19 +65,34 @@ class ClusterConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     @classmethod
     def from_file_content(cls, root: object) -> ClusterConfig:
         """The cluster of a config, a scenario or a `TF_CONFIG`."""
-        section = mapping(root).get("cluster")
-        if _is_tf_config_cluster(section):
-            mapping(root, _TF_CONFIG_KEYS + FILE_KEYS)
+        section = (fields := mapping(root)).get("cluster")
+        if tf_config.lists_addresses(section, fields_of(cls)):
+            with within("cluster"):
+                jobs = tf_config.jobs_of(mapping(section))
             try:
-                return cls.parse({"jobs": {job: tasks for job, tasks in mapping(section).items() if tasks != []}})
+                config = cls.parse({"jobs": jobs})
             except ConfigError as error:
                 raise ConfigError(str(error), "cluster", *error.path[1:]) from None
-        if "jobs" in mapping(root):
+            return msgspec.structs.replace(config, passed_on=tf_config.beside_the_cluster(fields))
+        if "jobs" in fields:
             raise ConfigError("'jobs' belongs under the key 'cluster'", "jobs")
+        if "task" in fields and not section:
+            # Its other keys are right for a TF_CONFIG, so none of them is the slip.
+            misspelt = [key for key in fields if key != "cluster" and str(key).lower().startswith("clu")]
+            problem = unknown("key", misspelt[0], ["cluster"]) if misspelt else "the key 'cluster' is missing or empty"
+            raise ConfigError(problem, *misspelt[:1])
+        if isinstance(section, Mapping) and section and all(str(size).isdigit() for size in section.values()):
+            raise ConfigError("counts of tasks belong under the key 'jobs'; a TF_CONFIG lists addresses", "cluster")
         if mapping(root, FILE_KEYS).get("cluster") is None:
             raise ConfigError("the key 'cluster' is missing; start with 'cluster: {jobs: {worker: 2}}'")
         with within("cluster"):
             return cls.parse(section)
+
+    @classmethod
+    def from_document(cls, document: Document) -> ClusterConfig:
+        config = cls.from_file_content(document.root)
+        passed_on = tf_config.beside_the_cluster(document.with_json_types()) if config.passed_on else {}
+        return msgspec.structs.replace(config, folder=os.path.dirname(document.name), passed_on=passed_on)
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> ClusterConfig:
@@ -185,7 +100,7 @@ class ClusterConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
         document = Document.read(path)
         with document.locating_errors():
-            return cls.from_file_content(document.root)
+            return cls.from_document(document)
 
     @classmethod
     def from_tf_config(cls, text: str) -> ClusterConfig:
@@ -193,7 +108,7 @@ class ClusterConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
         document = Document("TF_CONFIG", os.fsencode(text))
         with document.locating_errors():
-            return cls.from_file_content(document.root)
+            return cls.from_document(document)
 
     @classmethod
     def from_job_options(cls, options: Iterable[str]) -> ClusterConfig:
@@ -227,12 +142,22 @@ class ClusterConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
                     raise ConfigError(f"{name}: {error}") from None
         return msgspec.structs.replace(self, **changes)
 
+    def resized(self, sizes: ClusterConfig) -> ClusterConfig:
+        """A copy in which the jobs of `sizes` have its tasks, and keep their other settings."""
+        jobs = {
+            name: msgspec.structs.replace(self.jobs.get(name, job), tasks=job.tasks) for name, job in sizes.jobs.items()
+        }
+        config = msgspec.structs.replace(self, jobs=self.jobs | jobs)
+        config._check_jobs()
+        return config
+
     def to_plain(self) -> dict[str, Any]:
         """What `parse` reads back as this config, with defaults left out."""
-        hosts = [_without_defaults(msgspec.structs.asdict(host)) for host in self.hosts]
+        hosts = [without_defaults(msgspec.structs.asdict(host)) for host in self.hosts]
         network = self.network is not Network.DIRECT and str(self.network)
         jobs = {name: job.to_plain() for name, job in self.jobs.items()}
-        return _without_defaults(msgspec.structs.asdict(self) | {"jobs": jobs, "hosts": hosts, "network": network})
+        plain = {key: getattr(self, key) for key in fields_of(ClusterConfig)}
+        return without_defaults(plain | {"jobs": jobs, "hosts": hosts, "network": network})
 
     @property
     def addresses(self) -> dict[TaskName, Address]:
@@ -247,6 +172,10 @@ class ClusterConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             raise ConfigError("in-process tasks cannot run on other hosts", "in_process")
         if len({host.name for host in self.hosts}) < len(self.hosts):
             raise ConfigError("a host is listed twice", "hosts")
+        if self.gateway_port is not None and not 0 < self.gateway_port < 2**16:
+            raise ConfigError(f"gateway_port lies between 1 and 65535; got {self.gateway_port}", "gateway_port")
+        if self.gateway_port and self.network is Network.TRUSTED:
+            raise ConfigError("a trusted network has no gateways; fix the ports of the tasks instead", "gateway_port")
         for name, job in self.jobs.items():
             if self.in_process and job.env:
                 message = f"in-process tasks share one environment, so the job {name!r} cannot have its own"
@@ -258,6 +187,20 @@ class ClusterConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
                 if not (address.is_loopback or remote):
                     message = f"{name}:{index} is at {address}, which is not loopback; list its host under 'hosts'"
                     raise ConfigError(message, "jobs", name, index)
+
+    def check_coherent(self) -> None:
+        """Refuse what stock TensorFlow would fail or hang on, even where tfcluster does not look at that part."""
+        if self.passed_on.get("task") is not None:
+            with within("task"):
+                tf_config.check_task(self.passed_on["task"], self.addresses)
+        tasks = {f"{task} at {address}": address for task, address in self.addresses.items()}
+        hosts = {f"{host.name} at {host.address or host.name}": Address(host.address or "") for host in self.hosts}
+        # Where hosts are listed, a task at a loopback address goes on any of them.
+        places = hosts if self.hosts or self.slurm else tasks
+        near = [place for place, address in places.items() if address.is_loopback]
+        if near and (far := [place for place in places if place not in near]):
+            message = f"{far[0]} cannot reach {near[0]}, which is loopback; give an address that other machines reach"
+            raise ConfigError(message, "cluster")
 
     def _check_jobs(self) -> None:
         if not self.jobs:
@@ -272,32 +215,3 @@ class ClusterConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
                 owner = owners.setdefault(Address(host, address.port), f"{name}:{index}")
                 if address.port and owner != f"{name}:{index}":
                     raise ConfigError(f"duplicate address {address}: {owner} has it already", name, index)
-
-
-def _without_defaults(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value}
-
-
-def check_environment(env: dict[str, str]) -> dict[str, str]:
-    for name, text in env.items():
-        if not name or "=" in name or "\0" in name + text:
-            raise ConfigError(f"{name!r} cannot be set in an environment", "env", name)
-    return env
-
-
-def check_job_name(name: str) -> None:
-    if not JOB_NAME.fullmatch(name):
-        message = f"{describe(name)} is not a job name: a letter, then up to 62 letters, digits or underscores"
-        raise ConfigError(message, name)
-
-
-def _is_tf_config_cluster(section: object) -> bool:
-    return (
-        isinstance(section, Mapping)
-        and bool(section)
-        and not section.keys() & {"jobs", "job"}
-        and all(
-            isinstance(tasks, list) or (isinstance(tasks, Mapping) and all(map(str.isdigit, tasks)))
-            for tasks in section.values()
-        )
-    )

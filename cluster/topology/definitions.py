@@ -28,8 +28,13 @@ def cluster_dict(addresses: Addresses) -> dict[str, Any]:
     }
 
 
-def tf_config(addresses: Addresses, task: TaskName) -> dict[str, Any]:
-    return {"cluster": cluster_dict(addresses), "task": {"type": task.job, "index": task.number}}
+def tf_config(addresses: Addresses, task: TaskName | None, passed_on: Mapping[str, Any] = {}) -> dict[str, Any]:
+    """`passed_on` is what the user's own TF_CONFIG says beside its cluster."""
+    config = {"cluster": cluster_dict(addresses), **passed_on}
+    given = config.pop("task", None)
+    if task:
+        config["task"] = {**(given if isinstance(given, dict) else {}), "type": task.job, "index": task.number}
+    return config
 
 
 def cluster_def(addresses: Addresses) -> Proto:
@@ -66,3 +71,11 @@ def session_config(threads: int | None = None, gpus: int = 0, inter_op_threads: 
 def private_container(context_id: int) -> str:
     """Where tasks keep the resources that one client made without a shared name."""
     return f"tfcluster-{context_id}"
+
+
+# A plain server for the task of a TF_CONFIG. It needs only TensorFlow.
+SERVER_SCRIPT = """\
+import tensorflow as tf
+me = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+tf.distribute.Server(me.cluster_spec(), me.task_type, me.task_id, "grpc").join()
+"""

@@ -21,6 +21,7 @@ MAX_BYTES = 16 * 2**20
 MAX_DEPTH = 64
 MAX_VALUES = 1_000_000
 _NULLS = {"", "~", "null", "Null", "NULL"}
+_JSON_LITERAL = re.compile(r"true|false|-?(0|[1-9]\d{0,400})(\.\d+)?([eE][-+]?\d+)?", re.ASCII)
 _SURROGATE_PAIR = re.compile(rb"\\(?:\\|u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})")
 _USUAL_SLIPS = (
     (rb"^ *\t", "indent YAML with spaces, not tabs"),
@@ -52,6 +53,7 @@ class Document:
         if content.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{"):
             # The two things that JSON allows and libyaml does not.
             content = _SURROGATE_PAIR.sub(_join_surrogates, content.replace(b"\t", b" "))
+        self._content = content
         try:
             self.root = _Composer(name, content).compose()
         except yaml.MarkedYAMLError as error:
@@ -67,6 +69,10 @@ class Document:
                 return cls(os.fspath(path), file.read(MAX_BYTES + 1))
         except OSError as error:
             raise ConfigError(f"{os.fspath(path)}: cannot read the file: {error.strerror}") from None
+
+    def with_json_types(self) -> Any:
+        """The root with its unquoted numbers and booleans as such, for values that fill no field."""
+        return _Composer(self.name, self._content, has_types=True).compose()
 
     def line_of(self, *path: str | int) -> int:
         """The line of the deepest part of `path` that the file has."""
@@ -107,8 +113,9 @@ def _describe_syntax_error(name: str, content: bytes, error: yaml.MarkedYAMLErro
 class _Composer:
     """Builds values from parser events, so that every limit is checked before its cost is paid."""
 
-    def __init__(self, name: str, content: bytes) -> None:
+    def __init__(self, name: str, content: bytes, has_types: bool = False) -> None:
         self._name = name
+        self._has_types = has_types
         self._next: Callable[[], Any] = yaml.CBaseLoader(content).get_event
         self._anchors: dict[str, _Node] = {}
         self._values = 0
@@ -128,7 +135,7 @@ class _Composer:
     def _refusal(self, event: Any, reason: str) -> ConfigError:
         return ConfigError(f"{self._name}:{event.start_mark.line + 1}: {reason}")
 
-    def _node(self, event: Any, depth: int) -> _Node:
+    def _node(self, event: Any, depth: int, is_key: bool = False) -> _Node:
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 raise self._refusal(event, f"the alias *{event.anchor} has no finished anchor before it")
@@ -142,6 +149,8 @@ class _Composer:
             # Long text counts for more, or aliases could multiply it without bound.
             self._charge(event, 1 + len(event.value) // 64, depth)
             value, height = None if not event.style and event.value in _NULLS else event.value, 0
+            if self._has_types and not (event.style or is_key) and _JSON_LITERAL.fullmatch(event.value):
+                value = json.loads(event.value)
         else:
             self._charge(event, 1, depth)
             collect = self._mapping if isinstance(event, yaml.MappingStartEvent) else self._sequence
@@ -172,7 +181,7 @@ class _Composer:
         mapping, height = _Mapping(), 0
         mapping.lines = {}
         while not isinstance(event := self._next(), yaml.MappingEndEvent):
-            key = self._node(event, depth + 1).value
+            key = self._node(event, depth + 1, is_key=True).value
             if not isinstance(key, str):
                 raise self._refusal(event, "a key must be plain text")
             if key in mapping:

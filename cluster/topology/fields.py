@@ -116,7 +116,8 @@ def mapping(value: object, keys: Collection[str] | None = None) -> Mapping[Any, 
 
 @functools.cache
 def fields_of(struct: type[msgspec.Struct]) -> dict[str, msgspec.structs.FieldInfo]:
-    return {field.encode_name: field for field in msgspec.structs.fields(struct)}
+    """By key. A field whose key begins with an underscore is not one that users give."""
+    return {field.encode_name: field for field in msgspec.structs.fields(struct) if field.encode_name[0] != "_"}
 
 
 def convert(value: object, wanted: type[T]) -> T:

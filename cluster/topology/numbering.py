@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Collection, Iterable
 
 from cluster.errors import ConfigError, unknown
-from cluster.topology.config import check_job_name
+from cluster.topology.job import check_job_name
 from cluster.topology.names import TaskName
 
 
@@ -16,6 +16,9 @@ class Numbering:
 
     def __init__(self, tasks: Iterable[TaskName]) -> None:
         self._next_index: dict[str, int] = {}
+        self.take(tasks)
+
+    def take(self, tasks: Iterable[TaskName]) -> None:
         for task in tasks:
             self._next_index[task.job] = max(self._next_index.get(task.job, 0), task.number + 1)
 

@@ -40,6 +40,8 @@ class TaskStatus:
     state: State = State.DEAD
     host: str | None = None
     is_program: bool = False
+    # Of a program, from 0.
+    attempt: int = 0
     exit_status: int | None = None
     # When it was last paused, on the monotonic clock of the owner's machine, which is every client's too.
     paused_at: float = field(default=0.0, repr=False)

@@ -171,7 +171,7 @@ def test_timeout_shows_stacks(start):
 @pytest.mark.parametrize("how", ["terminate", "kill"])
 def test_stopping_reaches_daemons_that_ignore_sigterm(how):
     program = "trap '' TERM; (setsid sleep 300 & echo $!); sleep 300"
-    with background([*CLI, "launch", "-j", "a=1", "--no-fork", "sh", "-c", program]) as owner:
+    with background([*CLI, "launch", "-j", "a=1", "--grace", 0.3, "--no-fork", "sh", "-c", program]) as owner:
         daemon = int(owner.stdout.readline().split()[1])
         assert not is_gone(daemon)
         getattr(owner, how)()

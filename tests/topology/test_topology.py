@@ -35,7 +35,8 @@ def test_tf_config_and_plain_form_read_back(jobs):
     config = ClusterConfig.from_options(jobs={job: {i: next(ports) for i in tasks} for job, tasks in jobs.items()})
     addresses = {task: str(address) for task, address in config.addresses.items()}
     tf_config = json.dumps(definitions.tf_config(addresses, next(iter(addresses))))
-    assert ClusterConfig.from_tf_config(tf_config) == ClusterConfig.parse(config.to_plain()) == config
+    assert ClusterConfig.from_tf_config(tf_config).jobs == config.jobs
+    assert ClusterConfig.parse(config.to_plain()) == config
     listed = {
         TaskName.of(job.name, i): at for job in definitions.cluster_def(addresses).job for i, at in job.tasks.items()
     }

@@ -2,7 +2,7 @@ from itertools import permutations
 
 import pytest
 
-from cluster.control.owner.supervisor import Life
+from cluster.control.owner.slot import Life
 from cluster.control.programs.blame import Setback, find_cause, looks_like_casualty
 from cluster.hosts.host import describe_exit
 from cluster.topology.state import TaskStatus

@@ -26,7 +26,7 @@ from cluster.native.settings import configure_this_process
 from cluster.network.keeper import PortKeeper
 from cluster.network.sockets import disown_calls_to
 from cluster.topology import definitions
-from cluster.topology.config import LOOPBACK, MAX_TASKS
+from cluster.topology.job import LOOPBACK, MAX_TASKS
 from cluster.topology.names import TaskName
 from cluster.topology.state import ClusterState, State
 

@@ -11,8 +11,9 @@ from cluster.control.owner.sites import Site, Sites
 from cluster.errors import ClusterError, StartError
 from cluster.network.plan import Destination, ProxyPlan
 from cluster.network.sockets import sever_calls_to
-from cluster.topology.config import LOOPBACK, Address, ClusterConfig, Network
+from cluster.topology.config import ClusterConfig, Network
 from cluster.topology.fault_kind import FaultKind, LinkFault
+from cluster.topology.job import LOOPBACK, Address
 
 _LISTEN_ATTEMPTS = 20
 _REFUSE_SECONDS = 0.2
@@ -21,13 +22,14 @@ _REFUSE_SECONDS = 0.2
 class Fabric:
     def __init__(self, config: ClusterConfig, sites: Sites) -> None:
         self._sites = sites
+        self._gateway_port = config.gateway_port or 0
         self.is_exposed = config.network is Network.TRUSTED
         self.is_proxied = config.network is Network.PROXIED or (
             bool(config.hosts or config.slurm) and not self.is_exposed
         )
         self._routes: dict[str, tuple[Site, Destination]] = {}
         self._faults: Mapping[int, FaultKind] = {}
-        self._gateways: dict[Site, str] = {}
+        self.gateways: dict[Site, str] = {}
         self._lock = threading.RLock()
         self._unreachable: frozenset[str] = frozenset()
         self._closed = threading.Event()
@@ -39,7 +41,9 @@ class Fabric:
 
             identity = new_identity()
             for site in self._sites.with_proxies:
-                self._gateways[site] = f"{site.address}:{site.proxy.open_gateway(identity)}"
+                if not (port := site.proxy.open_gateway(identity, self._gateway_port)):
+                    raise StartError(f"the gateway port {self._gateway_port} cannot be opened on {site}; is it in use?")
+                self.gateways[site] = f"{site.address}:{port}"
 
     def reserve(self, site: Site, wanted: Address) -> tuple[int, str]:
         """The port for a server to listen on, and the address that the cluster advertises for it."""
@@ -130,7 +134,7 @@ class Fabric:
         return ProxyPlan(routes, self._faults)
 
     def _gateway(self, site: Site, seen_from: Site) -> str | None:
-        return None if site is seen_from else self._gateways[site]
+        return None if site is seen_from else self.gateways[site]
 
     def _ask(self, sites: list[Site], request: Callable[[Site], object]) -> list[object]:
         answers = []

@@ -10,20 +10,25 @@ import signal
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Protocol
 
 from cluster.control.owner.dead_clients import close_context
 from cluster.control.owner.fault_book import NEEDS_PROXY, FaultBook
+from cluster.control.owner.link_check import check_links
+from cluster.control.owner.slot import Slot
 from cluster.control.owner.state_store import StateStore
-from cluster.control.owner.supervisor import Slot, Supervisor
+from cluster.control.owner.supervisor import Supervisor
 from cluster.errors import ClusterError, Code, ConfigError, RemoteError
 from cluster.events import Event, FaultEvent, History, TaskEvent
 from cluster.hosts.work.kind import Work
 from cluster.network.plan import Destination
-from cluster.topology.config import MAX_TASKS, Address, ClusterConfig, Job, Tasks
+from cluster.topology.config import ClusterConfig
 from cluster.topology.fault_kind import FaultKind, LinkFault
 from cluster.topology.fields import signal_name
+from cluster.topology.job import MAX_TASKS, Address, Job, Tasks
 from cluster.topology.names import TaskName, known_task
 from cluster.topology.numbering import Numbering, client_name
+from cluster.topology.roles import Roles
 from cluster.topology.state import ClusterState, KillOutcome, TaskStatus
 
 _logger = logging.getLogger(__name__)
@@ -40,6 +45,16 @@ def _made_folder(path: str | None) -> str | None:
     return os.path.abspath(path)
 
 
+class Regrouping(Protocol):
+    """What a launch does when the tasks change under it. The owner's lock is held."""
+
+    def disband(self, task: TaskName, change: str) -> None:
+        """Stop the tasks that were told of this one, which is being added, removed or replaced."""
+
+    def regroup(self, newcomers: Sequence[Slot]) -> None:
+        """Start those again, and the newcomers."""
+
+
 class Owner:
     def __init__(self, config: ClusterConfig, history: History, log_dir: str | None) -> None:
         self.store = StateStore()
@@ -51,23 +66,33 @@ class Owner:
         self._log_dir = tempfile.mkdtemp(prefix="tfcluster-logs-") if self._is_scratch else _made_folder(log_dir)
         self.supervisor = Supervisor(config, self.store, history, self._log_dir, self._is_scratch)
         self.faults = FaultBook(self.supervisor, self.store, history, config.in_process)
+        self.launch: Regrouping | None = None
+        self._reaches_clients = False
         self._numbering = Numbering(config.addresses)
         # For the port of each client's server, its advertised address and its context.
         self._client_routes: dict[int, tuple[str, int]] = {}
         self._clients_lock = threading.Lock()
 
-    def start(self, programs: Mapping[str, Work]) -> None:
+    def start(self, programs: Mapping[str, Work], roles: Roles) -> None:
         """Jobs in `programs` get their ports, and wait for a launch."""
         with self.changing():
             _logger.info("starting %s", ", ".join(self._config.addresses))
+            self.supervisor.roles, slots = roles, self.supervisor.slots
             self.supervisor.connect(programs)
             # Fixed ports first, so that none of them is picked as an unused one.
             wanted = self._config.addresses
             for name in sorted(wanted, key=lambda name: not wanted[name].port):
                 self.supervisor.allot(name, self._config.jobs[name.job], wanted[name])
-            self.supervisor.slots = {name: self.supervisor.slots[name] for name in wanted}
-            self.supervisor.start([slot for slot in self.supervisor.slots.values() if slot.name.job not in programs])
+            for name in wanted:
+                slots[name] = slots.pop(name)
+            self._check_links(for_clients=not programs)
+            self.supervisor.start([slot for slot in slots.values() if slot.name.job not in programs])
             self.supervisor.publish()
+
+    def _check_links(self, for_clients: bool) -> None:
+        if self.supervisor.sites.remote and not self._reaches_clients:
+            check_links(self.supervisor.sites, self.supervisor.fabric, self.supervisor.slots.values(), for_clients)
+            self._reaches_clients = for_clients
 
     def close(self) -> None:
         self.shut_down()
@@ -112,12 +137,10 @@ class Owner:
 
     def add(self, job: str) -> TaskStatus:
         with self.changing():
-            if len(self.supervisor.slots) >= MAX_TASKS:
-                raise ConfigError(f"the cluster has reached the limit of {MAX_TASKS} tasks")
-            name = self._numbering.next_task(job, self.store.state.clients)
-            slot = self.supervisor.allot(name, self._config.jobs.get(job, Job(Tasks())), Address())
+            self._check_room(1)
+            slot = self._allot(self._numbering.next_task(job, self.store.state.clients))
             try:
-                self.revive([slot], "restarted")
+                self._revive_with_group(slot, "added", "restarted")
             except BaseException:
                 self.end([slot])
                 self.supervisor.free(slot)
@@ -125,14 +148,33 @@ class Owner:
                 raise
             return slot.life.task
 
+    def enlist(self, tasks: Sequence[TaskName]) -> None:
+        """Make sure that these tasks have slots, without starting them."""
+        self._check_room(len(missing := [task for task in tasks if task not in self.supervisor.slots]))
+        self._numbering.take(missing)
+        for task in missing:
+            self._allot(task)
+
+    def _check_room(self, more: int) -> None:
+        if len(self.supervisor.slots) + more > MAX_TASKS:
+            raise ConfigError(f"the cluster has reached the limit of {MAX_TASKS} tasks")
+
+    def _allot(self, task: TaskName) -> Slot:
+        return self.supervisor.allot(task, self._config.jobs.get(task.job, Job(Tasks())), Address())
+
     def remove(self, task: TaskName) -> None:
         with self.changing():
-            self.end([slot := self._slot(task)])
+            slot = self._slot(task)
+            if self.launch:
+                self.launch.disband(task, "removed")
+            self.end([slot])
             try:
                 self.supervisor.free(slot)
             finally:
                 self.supervisor.publish("removed")
                 self._history.note(TaskEvent(task=task, change="removed"))
+            if self.launch:
+                self.launch.regroup([])
 
     def restart(self, task: TaskName) -> TaskStatus:
         with self.changing():
@@ -143,31 +185,40 @@ class Owner:
     def replace(self, task: TaskName) -> TaskStatus:
         with self.changing():
             self.end([old := self._slot(task)])
-            if old.job.gpus.each:
-                old.site.gpus_in_use.difference_update(old.gpus)
             # The new port is taken while the old one is still held, so that it really is another.
             new = self.supervisor.allot(task, old.job, Address())
-            new.life, new.attempts, new.program, old.gpus = old.life, old.attempts, old.program, ()
+            new.life, new.lives, new.next_attempt = old.life, old.lives, old.next_attempt
             self.supervisor.free(old)
-            self.revive([new], "replaced")
+            self._revive_with_group(new, "replaced", "replaced")
             return new.life.task
 
-    def kill(self, task: TaskName, number: int) -> KillOutcome:
+    def _revive_with_group(self, slot: Slot, change: str, fate: str) -> None:
+        if self.launch:
+            self.launch.disband(slot.name, change)
+            self.launch.regroup([slot])
+        else:
+            self.revive([slot], fate)
+
+    def kill(self, tasks: Sequence[TaskName], number: int) -> KillOutcome:
         with self.changing():
-            life = self._slot(task).life
-            was_alive = not life.is_over
+            lives = [self._slot(task).life for task in tasks]
+            alive = [life for life in lives if not life.is_over]
+            for life in alive:
+                # Afterwards it could not be told whether this is a failure of the program.
+                self.supervisor.look_for_serving(life)
             if number == signal.SIGKILL:
-                self.supervisor.end([life])
-            elif not self.supervisor.signal([life], number, _GENTLE_SIGNAL_SECONDS):
-                life.last_signal = None
-                detail = f"survived {signal_name(number)}, and is still running"
-                self._history.note(TaskEvent(task=task, change="survived", detail=detail))
+                self.supervisor.end(alive)
+            elif not self.supervisor.signal(alive, number, _GENTLE_SIGNAL_SECONDS):
+                for life in [life for life in alive if not life.is_over]:
+                    life.last_signal = None
+                    detail = f"survived {signal_name(number)}, and is still running"
+                    self._history.note(TaskEvent(task=life.task.name, change="survived", detail=detail))
                 return KillOutcome.SURVIVED
-            if was_alive and not (number == signal.SIGKILL and life.task.exit_status == 0):
+            if any(number != signal.SIGKILL or life.task.exit_status != 0 for life in alive):
                 return KillOutcome.KILLED
-            if life.task.is_program:
-                message = f"There was nothing to kill on {task}: its program {life.task.ending} before that."
-                raise RemoteError(message, Code.FAILED_PRECONDITION, task)
+            if program := next((life.task for life in lives if life.task.is_program), None):
+                message = f"There was nothing to kill on {program.name}: its program {program.ending} before that."
+                raise RemoteError(message, Code.FAILED_PRECONDITION, program.name)
             return KillOutcome.ALREADY_DEAD
 
     def end(self, slots: Sequence[Slot]) -> None:
@@ -206,6 +257,7 @@ class Owner:
 
     def admit_client(self, name: TaskName | None) -> TaskName:
         with self.changing():
+            self._check_links(for_clients=True)
             state = self.store.state
             name = client_name(name, state.tasks, state.clients)
             self.store.publish(clients=(*state.clients, name))

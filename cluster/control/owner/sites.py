@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
-import itertools
+import functools
 import socket
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from cluster import rpc
@@ -15,7 +16,8 @@ from cluster.hosts.host import Host, Notify
 from cluster.hosts.local import LocalHost
 from cluster.installation import network_identity
 from cluster.network.plan import ProxyControl
-from cluster.topology.config import LOOPBACK, Address, ClusterConfig, Job
+from cluster.topology.config import ClusterConfig
+from cluster.topology.job import LOOPBACK, Address, Job
 
 if TYPE_CHECKING:
     from cluster.hosts.remote.host import RemoteHost
@@ -28,7 +30,7 @@ class Site:
     host: Host
     name: str | None = None
     address: str = LOOPBACK
-    gpus_in_use: set[str] = field(default_factory=set)
+    share: int = 1
     # An earlier site with the same loopback interface, whose proxy serves this one too.
     neighbour: Site | None = None
 
@@ -40,11 +42,12 @@ class Site:
     def is_lost(self) -> bool:
         return bool(getattr(self.host, "loss", None))
 
-    def take_gpus(self, job: Job) -> tuple[str, ...]:
-        free = (gpu for gpu in map(str, itertools.count()) if gpu not in self.gpus_in_use)
-        own = tuple(itertools.islice(free, job.gpus.each))
-        self.gpus_in_use.update(own)
-        return own or job.gpus.shared
+    @functools.cached_property
+    def gpus(self) -> list[str]:
+        return self.host.gpus()
+
+    def __str__(self) -> str:
+        return self.name or "this machine"
 
 
 class Sites:
@@ -59,7 +62,8 @@ class Sites:
         self._connections: list[RemoteHost] = []
         self._config = config
         self._notify = notify
-        self._turns: dict[tuple[str, ...], Iterator[int]] = {}
+        # For each list of hosts that a job has, how many tasks went on each.
+        self._placed = collections.Counter[tuple[tuple[str, ...], Site]]()
 
     @property
     def with_proxies(self) -> list[Site]:
@@ -69,25 +73,25 @@ class Sites:
         """Reach every other host, and check its install, before any task starts."""
         if not (self._config.hosts or self._config.slurm):
             return
-        from cluster.hosts.remote import reach
-        from cluster.hosts.remote.host import RemoteHost
+        from cluster.hosts.remote import reach, slurm
+        from cluster.hosts.remote.connecting import connect_all
 
-        wanted = reach.slurm_hosts(self._config.hosts) if self._config.slurm else self._config.hosts
-        command = reach.srun_command if self._config.slurm else reach.ssh_command
-        for host in wanted:
-            self._connections.append(RemoteHost(host.name, command(host), self._notify))
+        hosts = self._config.hosts
+        reaches = slurm.nodes(hosts) if self._config.slurm else [*map(reach.by_ssh, hosts)]
+        self._connections = connect_all(reaches, self._notify, by_ssh=not self._config.slurm)
         networks = {network_identity(): self.home}
-        for host, connection in zip(wanted, self._connections, strict=True):
+        for (host, _, share), connection in zip(reaches, self._connections, strict=True):
             network, seen_at = connection.greet()
-            address, own_address = _route_to(host.address or seen_at or host.name)
-            self.remote.append(site := Site(connection, host.name, address, neighbour=networks.get(network)))
+            address = _resolve(host.address or seen_at or host.name)
+            self.remote.append(site := Site(connection, host.name, address, share, networks.get(network)))
             networks.setdefault(network, site)
             if not site.neighbour:
-                self.home.address = own_address
+                self.home.address = _own_address_towards(address) or self.home.address
         for site in self.remote:
             site.address = site.neighbour.address if site.neighbour else site.address
 
-    def choose(self, job: Job, address: Address) -> Site:
+    def choose(self, job: Job, address: Address, has_room: Callable[[Site], bool]) -> Site:
+        """Hosts take turns, in proportion to their shares."""
         if not self.remote:
             return self.home
         by_name = {key: site for site in self.remote for key in (site.address, site.name)}
@@ -98,7 +102,10 @@ class Sites:
             return by_name[address.host]
         sites = [by_name[name] for name in job.hosts] or self.remote
         sites = [site for site in sites if not site.is_lost] or sites
-        return sites[next(self._turns.setdefault(tuple(job.hosts), itertools.count())) % len(sites)]
+        sites, key = [*filter(has_room, sites)] or sites, tuple(job.hosts)
+        chosen = min(sites, key=lambda site: (self._placed[key, site] + 0.5) / site.share)
+        self._placed[key, chosen] += 1
+        return chosen
 
     def close(self) -> None:
         for connection in self._connections:
@@ -108,13 +115,22 @@ class Sites:
                 cleanup.callback(host.close)
 
 
-def _route_to(host: str) -> tuple[str, str]:
-    """The host's IP address, and this machine's as that host sees it. No packet is sent."""
+def _resolve(host: str) -> str:
     try:
-        family, _, _, _, target = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect(target)
-            form = "[{}]" if family == socket.AF_INET6 else "{}"
-            return form.format(target[0]), form.format(probe.getsockname()[0])
+        family, _, _, _, target = socket.getaddrinfo(host, None, type=socket.SOCK_DGRAM)[0]
     except OSError as error:
-        raise StartError(f"there is no route to {host} ({error.strerror}); set the host's address") from None
+        raise StartError(f"{host} has no IP address ({error.strerror}); set the host's address") from None
+    return _spell(family, str(target[0]))
+
+
+def _own_address_towards(address: str) -> str | None:
+    """None without a route, as to a host behind a bastion. No packet is sent."""
+    family = socket.AF_INET6 if address.startswith("[") else socket.AF_INET
+    with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect((address.strip("[]"), 9))
+        return _spell(family, probe.getsockname()[0])
+    return None
+
+
+def _spell(family: int, address: str) -> str:
+    return f"[{address}]" if family == socket.AF_INET6 else address

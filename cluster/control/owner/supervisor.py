@@ -9,12 +9,12 @@ import secrets
 import signal
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
 
 from cluster.control import logs
 from cluster.control.owner.fabric import Fabric
-from cluster.control.owner.sites import Site, Sites
+from cluster.control.owner.gpu_ledger import GpuLedger
+from cluster.control.owner.sites import Sites
+from cluster.control.owner.slot import Life, Serving, Slot
 from cluster.control.owner.state_store import StateStore
 from cluster.errors import ClusterError, StartError
 from cluster.events import History, TaskEvent
@@ -23,16 +23,14 @@ from cluster.hosts.work.kind import Work
 from cluster.hosts.work.server import Server
 from cluster.network.plan import Destination
 from cluster.topology import definitions
-from cluster.topology.config import LOOPBACK, Address, ClusterConfig, Job
+from cluster.topology.config import ClusterConfig
+from cluster.topology.job import LOOPBACK, Address, Job
 from cluster.topology.names import TaskName
+from cluster.topology.roles import Roles, serves_by_convention
 from cluster.topology.state import STOPPED_WITH_CLUSTER, State, TaskStatus
 
 _REAP_SECONDS = 30.0
 _LOG_TAIL_LINES = 12
-
-
-def _variables(job: Job, work: Work) -> dict[str, str]:
-    return {**job.env, **work.environment}
 
 
 def _working_folder() -> str:
@@ -42,43 +40,6 @@ def _working_folder() -> str:
         return "/"
 
 
-@dataclass(eq=False)
-class Life:
-    """A task as users see it, with what only the owner needs to know."""
-
-    task: TaskStatus
-    site: Site
-    is_over: bool = False
-    last_signal: int | None = None
-    is_serving: bool = False
-    failed_at: float | None = None
-    traceback: str = ""
-    returned: bytes | None = None
-    own_logs: tuple[str, ...] = ()
-
-    @property
-    def was_asked_to_end(self) -> bool:
-        return self.last_signal is not None
-
-    def update(self, **changes: Any) -> None:
-        self.task = dataclasses.replace(self.task, **changes)
-
-
-@dataclass(eq=False)
-class Slot:
-    """What a task keeps from one life to the next. Without a `program`, its next life is a plain server."""
-
-    name: TaskName
-    job: Job
-    site: Site
-    port: int
-    address: str
-    gpus: tuple[str, ...]
-    life: Life = field(init=False)
-    attempts: int = 0
-    program: Work | None = None
-
-
 class Supervisor:
     def __init__(
         self, config: ClusterConfig, store: StateStore, history: History, log_folder: str | None, scratch: bool
@@ -86,6 +47,10 @@ class Supervisor:
         self.slots: dict[TaskName, Slot] = {}
         self.sites = Sites(config, self._on_notice, log_folder if scratch else None)
         self.fabric = Fabric(config, self.sites)
+        self.gpus = GpuLedger(config, self.slots)
+        # Of the launch under way, if there is one.
+        self.roles = Roles()
+        self.grace = 0.0
         self._config = config
         self._store = store
         self._history = history
@@ -102,23 +67,30 @@ class Supervisor:
         for site in self.sites.remote or [self.sites.home]:
             for name, job in self._config.jobs.items():
                 work = programs.get(name) or Server()
-                site.host.prepare(work.preload, _variables(job, work))
+                site.host.prepare(work.preload, {**job.env, **work.environment})
         self.fabric.open()
         self._store.publish(is_direct=not self.fabric.is_proxied, is_exposed=self.fabric.is_exposed)
 
     def allot(self, name: TaskName, job: Job, wanted: Address) -> Slot:
-        site = self.sites.choose(job, wanted)
+        own = self.roles.gpus_of(name.job, job).each
+        site = self.sites.choose(
+            job, wanted, lambda site: not own or len(self.gpus.free(site, self.roles, name)) >= own
+        )
         with self._naming(name, ()):
-            slot = Slot(name, job, site, *self.fabric.reserve(site, wanted), site.take_gpus(job))
+            slot = Slot(name, job, site, *self.fabric.reserve(site, wanted))
         slot.life = Life(TaskStatus(name, slot.address, secrets.randbits(63), host=site.name), site, is_over=True)
-        self.slots[name] = slot
+        earlier, self.slots[name] = self.slots.get(name), slot
+        try:
+            self.gpus.grant([slot], self.roles)
+        except StartError:
+            self.free(slot)
+            self.slots.update({name: earlier} if earlier else {})
+            raise
         return slot
 
     def free(self, slot: Slot) -> None:
         if self.slots.get(slot.name) is slot:
             del self.slots[slot.name]
-        if slot.job.gpus.each:
-            slot.site.gpus_in_use.difference_update(slot.gpus)
         self.fabric.withdraw(slot.address)
         slot.site.host.release(slot.port)
 
@@ -141,6 +113,7 @@ class Supervisor:
 
     def start(self, slots: Sequence[Slot]) -> None:
         """Give each slot a new life. If one cannot start, none is left running."""
+        self.gpus.grant(slots, self.roles)
         lives = [self._new_life(slot) for slot in slots]
         pairs = list(zip(slots, lives, strict=True))
         started: list[Life] = []
@@ -172,8 +145,8 @@ class Supervisor:
                     life.update(state=State.RUNNING)
 
     def _new_life(self, slot: Slot) -> Life:
-        slot.attempts += 1
-        stem = f"{self._log_folder}/{slot.name.job}-{slot.name.number}.{slot.attempts}"
+        slot.lives += 1
+        stem = f"{self._log_folder}/{slot.name.job}-{slot.name.number}.{slot.lives}"
         suffixes = (logs.STDOUT_SUFFIX, ".log") if slot.program else (".log",)
         own_logs = tuple(stem + suffix for suffix in suffixes) if self._log_folder else ()
         with self._naming(slot.name, ()):
@@ -184,9 +157,11 @@ class Supervisor:
             secrets.randbits(63),
             host=slot.site.name,
             is_program=bool(slot.program),
+            attempt=slot.next_attempt,
             ending="",
             log_files=slot.life.task.log_files + own_logs,
         )
+        slot.next_attempt += task.is_program
         life = self._lives[task.life] = Life(task, slot.site, own_logs=own_logs)
         return life
 
@@ -221,15 +196,22 @@ class Supervisor:
         )
         work = slot.program or Server(self._server_def(slot, own), f"{slot.name} at {slot.address}")
         log_files = life.own_logs or (os.devnull,)
+        variables = {}
+        if work.is_program:
+            variables = self.roles.variables(slot.name, addresses, life.task.attempt)
+            variables |= self.roles.dtensor_variables(slot.name, own)
         return TaskSpec(
             name=slot.name,
             life=life.task.life,
             port=slot.port,
             work=work,
-            job_env=_variables(slot.job, work),
-            tf_config=definitions.tf_config(own, slot.name) if work.is_program else None,
+            job_env=slot.variables,
+            tf_config=self.roles.tf_config(slot.name, own, self._config.passed_on) if work.is_program else None,
+            variables=variables,
+            grace=self.grace,
             threads=slot.job.threads,
             gpus=slot.gpus,
+            shares_gpus=bool(slot.gpus_asked.shared),
             directory=_working_folder(),
             stdout=log_files[0],
             stderr=log_files[-1],
@@ -250,6 +232,19 @@ class Supervisor:
                 if life.task.state is State.PAUSED and number != signal.SIGKILL:
                     life.site.host.signal(life.task.life, signal.SIGCONT)
         return self._store.wait_for(lambda: all(life.is_over for life in lives), patience)
+
+    def warn(self, life: Life, number: int) -> None:
+        """Send a signal to what handles it in a program. After SIGTERM, `is_saving` will say whether anything does."""
+        if number == signal.SIGTERM:
+            life.last_signal = number
+        life.site.host.warn(life.task.life, number)
+
+    def look_for_serving(self, life: Life) -> Serving:
+        if life.task.is_program and not life.is_over and life.serving is not Serving.SURELY:
+            activity = life.site.host.activity(life.task.life)
+            is_likely = activity.joins or (activity.has_server and serves_by_convention(life.task.name.job, self.slots))
+            life.serving = Serving.SURELY if activity.only_joins else Serving.PROBABLY if is_likely else Serving.NO
+        return life.serving
 
     def end(self, lives: Sequence[Life]) -> None:
         # A successor would silently share its port with a server that is still there.
@@ -275,13 +270,18 @@ class Supervisor:
                     self._record(life.task, notice.kind)
                 case "resumed":
                     life.update(state=State.RUNNING)
+                    life.resumed_at = time.monotonic()
                     self._record(life.task, notice.kind)
-                case "serving":
-                    life.is_serving = True
+                case "preempted":
+                    life.is_preempted = True
+                case "saving":
+                    life.is_saving = notice.value
+                case "unhandled":
+                    life.unhandled_signals.append(notice.value)
                 case "failing":
                     life.failed_at, life.traceback = time.monotonic(), notice.value
                 case "returned":
-                    life.returned = notice.value
+                    life.finished_at, life.returned = time.monotonic(), notice.value
                 case "exited":
                     self._on_end(life, notice.value, describe_exit(notice.value))
                 case "lost":
@@ -300,6 +300,8 @@ class Supervisor:
             return
         if status != 0:
             life.failed_at = life.failed_at or time.monotonic()
+        else:
+            life.finished_at = life.finished_at or time.monotonic()
         # A program that ended well before SIGKILL arrived was not killed by it.
         has_finished = life.task.is_program and status == 0 and life.last_signal in (None, signal.SIGKILL)
         change = "finished" if has_finished else "killed" if life.was_asked_to_end else "died"

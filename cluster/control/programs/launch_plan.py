@@ -7,6 +7,7 @@ import enum
 import io
 import linecache
 import marshal
+import math
 import os
 import pickle
 import re
@@ -22,11 +23,16 @@ from typing import Any
 import cloudpickle
 
 from cluster.control.programs.output import Output
-from cluster.errors import ConfigError, unknown, within
-from cluster.hosts.work.kind import Preload
+from cluster.errors import ConfigError, within
+from cluster.hosts.work.data_service import DataServer
+from cluster.hosts.work.kind import Preload, Work
 from cluster.hosts.work.program import Program
-from cluster.topology.config import ClusterConfig, check_environment
+from cluster.topology.config import ClusterConfig
+from cluster.topology.definitions import SERVER_SCRIPT
 from cluster.topology.fields import Duration, convert
+from cluster.topology.job import MAX_GPUS, MAX_TASKS, Job, check_environment
+from cluster.topology.names import TaskName
+from cluster.topology.roles import DISPATCHER, Roles
 
 # A script that sets one of these before its own import would find TensorFlow loaded already, and be ignored.
 _SETS_IMPORT_TIME_VARIABLE = re.compile(
@@ -41,10 +47,15 @@ class Restart(enum.StrEnum):
 
 @dataclass(frozen=True)
 class LaunchPlan:
-    program: Program
-    serve: tuple[str, ...]
+    """`programs` has those that jobs name, and `default` runs on any other job that is not served."""
+
+    roles: Roles
+    programs: Mapping[str, Program]
+    default: Program | None
+    env: Mapping[str, str]
     max_restarts: int
     restart: Restart
+    grace: float
     timeout: float | None
     output: Output | None
 
@@ -59,36 +70,87 @@ class LaunchPlan:
         module: bool,
         fork: bool,
         serve: Sequence[str] | str,
+        sidecar: Sequence[str] | str,
+        data_service: int,
+        gpus: int | None,
         env: Mapping[str, Any] | None,
         max_restarts: int,
         restart: str,
+        grace: object,
         timeout: object,
         output: Output | None,
     ) -> LaunchPlan:
         if config.in_process:
             raise ConfigError("programs need processes of their own, and this cluster is in-process")
-        served = tuple(convert(serve, list[str]))
-        for job in served:
-            if job not in config.jobs:
-                raise ConfigError(unknown("job", job, config.jobs), "serve")
-        if config.jobs.keys() <= set(served):
-            raise ConfigError("every job is served, so no task is left to run the program", "serve")
-        if convert(max_restarts, int) < 0:
-            raise ConfigError(f"max_restarts is at least 0; got {max_restarts}", "max_restarts")
+        roles = Roles.of(
+            config,
+            convert(serve, list[str]),
+            convert(sidecar, list[str]),
+            _count("data_service", data_service, MAX_TASKS - len(config.addresses) - 1),
+            None if gpus is None else _count("gpus", gpus, MAX_GPUS),
+        )
+        if not any(map(roles.does_work, config.jobs)):
+            raise ConfigError("every job is served or a side-car, so no task is left to run the program", "serve")
+        variables = check_environment(convert(env or {}, dict[str, str]))
+        is_local = not (config.hosts or config.slurm)
+        default = None
         if callable(program):
-            work = _pickle(program, args, kwargs or {})
-        else:
+            default = _pickle(program, args, kwargs or {})
+        elif program is not None:
             with within("module" if module else "script"):
-                argv = (os.fspath(program), *map(str, args))
-                work = _locate(argv, module, fork, is_local=not (config.hosts or config.slurm))
+                kind = "module" if module else "script" if fork or os.fspath(program).endswith(".py") else "command"
+                default = _locate(kind, (os.fspath(program), *map(str, args)), fork, is_local)
+        elif args or kwargs:
+            raise ConfigError("there are arguments, but no script to take them", "args")
+        jobs = {name: job for name, job in config.jobs.items() if roles.runs_program(name)}
+        if default and all(job.has_program for job in jobs.values()):
+            raise ConfigError("every job names its own program, so the one given here would not run")
+        programs = {name: _of_job(name, job, default, config.folder, fork, is_local) for name, job in jobs.items()}
         return cls(
-            dataclasses.replace(work, environment=check_environment(convert(env or {}, dict[str, str]))),
-            served,
-            int(max_restarts),
+            roles,
+            {name: dataclasses.replace(work, environment=variables) for name, work in programs.items()},
+            default and dataclasses.replace(default, environment=variables),
+            variables,
+            _count("max_restarts", max_restarts),
             convert(restart, Restart),
+            Duration.parse(grace),
             None if timeout is None else Duration.parse(timeout),
             output,
         )
+
+    def work_for(self, task: TaskName, is_renumbered: bool, journal: str) -> Work | None:
+        """None for a plain server. That knows itself by its own index, so it does not do for one that has moved up."""
+        if self.roles.is_data_service(task.job):
+            return DataServer(self.env, journal if task.job == DISPATCHER.job else None)
+        if task.job in self.roles.served:
+            server = Program("script", "tensorflow", ("server.py",), SERVER_SCRIPT.encode(), environment=self.env)
+            return server if is_renumbered else None
+        if not (program := self.programs.get(task.job, self.default)):
+            raise ConfigError(f"the program that is running names nothing for a job {task.job!r} to run")
+        return program
+
+
+def _count(name: str, value: object, limit: float = math.inf) -> int:
+    with within(name):
+        if not 0 <= (count := convert(value, int)) <= limit:
+            raise ConfigError(f"{name} is at {'least 0' if count < 0 else f'most {limit}'}; got {count}")
+    return count
+
+
+def _of_job(name: str, job: Job, default: Program | None, folder: str, fork: bool, is_local: bool) -> Program:
+    try:
+        if job.script:
+            return _locate("script", (os.path.join(folder, job.script), *job.args), fork, is_local)
+        if job.module:
+            found = _locate("module", (job.module, *job.args), fork, is_local)
+            return dataclasses.replace(found, import_path=(os.path.abspath(folder), *found.import_path))
+        if job.command:
+            return _locate("command", (*job.command, *job.args), fork, is_local)
+    except ConfigError as error:
+        raise ConfigError(f"the job {name!r}: {error}") from None
+    if not default:
+        raise ConfigError(f"the job {name!r} has nothing to run: give a script, or serve the job")
+    return dataclasses.replace(default, argv=(*default.argv, *job.args))
 
 
 def _pickle(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Program:
@@ -110,12 +172,12 @@ def _pickle(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[s
     return Program("function", "tensorflow", tuple(sys.argv[:1]), content, tuple(map(os.path.abspath, sys.path)))
 
 
-def _locate(argv: tuple[str, ...], module: bool, fork: bool, is_local: bool) -> Program:
+def _locate(kind: str, argv: tuple[str, ...], fork: bool, is_local: bool) -> Program:
     if any("\0" in word for word in argv):
         raise ConfigError("a program's name and arguments cannot hold a NUL character")
-    if module:
+    if kind == "module":
         return Program("module", "tensorflow" if fork else "nothing", argv, import_path=(os.getcwd(),))
-    if not fork and not argv[0].endswith(".py"):
+    if kind == "command":
         if is_local and not shutil.which(argv[0]):
             raise ConfigError(f"{argv[0]}: no such command")
         return Program("command", "nothing", argv)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import os
 import pickle
 import signal
 import threading
@@ -11,54 +13,59 @@ from typing import Any
 
 from cluster.control import logs
 from cluster.control.owner.owner import Owner
-from cluster.control.owner.supervisor import Life, Slot
-from cluster.control.programs.blame import Setback, find_cause, looks_like_casualty
+from cluster.control.owner.slot import Life
+from cluster.control.programs import blame
+from cluster.control.programs.group import Group
 from cluster.control.programs.launch_plan import LaunchPlan, Restart
-from cluster.control.programs.output import Output
-from cluster.errors import ClusterError, ProgramError
-from cluster.events import History, TaskEvent
-from cluster.topology.fields import Duration
+from cluster.control.programs.output import print_prefixed
+from cluster.control.programs.printer import Printer
+from cluster.control.programs.servers import ServerWatch
+from cluster.control.programs.signal_relay import SignalRelay
+from cluster.errors import ConfigError, ProgramError
+from cluster.events import History, Remark, TaskEvent
+from cluster.spawn import WARNINGS
+from cluster.topology.fields import Duration, Signal, signal_name
+from cluster.topology.state import State
 
 _POLL_SECONDS = 0.02
 # How long a failure that looks like a casualty waits for its cause to show.
 _CAUSE_SECONDS = 2.0
-_TERMINATE_SECONDS = 2.0
+_ABORT_SECONDS = 2.0
 _STACK_LINES = 200
+# An attempt this short has failed at once. From the second in a row, the wait before the next one doubles.
+_AT_ONCE_SECONDS = 10.0
+_FIRST_BACKOFF_SECONDS, _LAST_BACKOFF_SECONDS = 1.0, 30.0
+# A signal may be on its way to every process, and is passed on only once the hosts can know that.
+_SPREAD_SECONDS, _SLURM_SPREAD_SECONDS = 0.05, 0.5
 
 
 class Run:
     """The first failure ends the run, or restarts it. `setbacks` lists the failures so far."""
 
     def __init__(self, owner: Owner, plan: LaunchPlan, history: History) -> None:
-        self.setbacks: list[Setback] = []
+        self.setbacks: list[blame.Setback] = []
         self._owner = owner
         self._plan = plan
+        self._roles = plan.roles
         self._history = history
-        self._error: ClusterError | None = None
-        self._output_error: Exception | None = None
+        self._error: Exception | None = None
         self._returned: dict[str, bytes | None] = {}
-        self._stopping = threading.Event()
+        # A signal handler adds to it, so it takes no lock.
+        self._signals = collections.deque[int]()
         self._ended = threading.Event()
-        self._reader = logs.LogReader()
+        self._relay: SignalRelay | None = None
+        self._group = Group(owner, plan, self._say)
+        self._servers = ServerWatch(owner.supervisor)
+        self._quick_failures = 0
+        self._restart_at = 0.0
         with owner.changing():
-            self._dead_before = {slot.life for slot in self._slots() if slot.life.is_over}
-            slots = [slot for slot in self._slots() if slot.name.job not in plan.serve]
-            owner.end(slots)
-            for slot in slots:
-                slot.program = plan.program
-                self._reader.skip_to_end(slot.life.task.log_files)
-            self._reader.missing.clear()
-            self._names = [slot.name for slot in slots]
-            try:
-                owner.revive(slots, "handed to a program")
-            except BaseException:
-                self._release_slots()
-                raise
+            # Lives whose end is no failure of this run, or has been dealt with.
+            self._settled = {slot.life for slot in self._group.slots if slot.life.is_over}
+            self._printer = Printer(owner.state, plan.roles, plan.output)
+            self._group.form()
         self._began = time.monotonic()
-        self._supervisor = threading.Thread(target=self._supervise, name="tfcluster-run", daemon=True)
-        self._supervisor.start()
-        self._printer = threading.Thread(target=self._print, args=(plan.output,), name="tfcluster-output", daemon=True)
         self._printer.start()
+        threading.Thread(target=self._supervise, name="tfcluster-run", daemon=True).start()
 
     @property
     def is_finished(self) -> bool:
@@ -72,25 +79,54 @@ class Run:
         if not self._ended.wait(timeout := timeout and Duration.parse(timeout)):
             raise ProgramError(f"the program is still running after {timeout:g} s")
         self._printer.join()
-        if error := self._output_error or self._error:
+        self._close_relay()
+        if error := self._printer.error or self._error:
             raise error
         return {task: value and pickle.loads(value) for task, value in self._returned.items()}
 
-    def stop(self) -> None:
-        """End the program: SIGTERM, then SIGKILL for it and all that it started."""
-        self._stopping.set()
-        self._ended.wait()
+    def signal(self, signal: object) -> None:
+        """Pass USR1 or USR2 on to the programs that handle it. TERM begins to stop the run. Returns at once."""
+        if (number := Signal.parse(signal)) not in WARNINGS:
+            raise ConfigError(f"a run takes TERM, USR1 and USR2; for {signal_name(number)}, use kill")
+        self._signals.append(number)
+
+    def stop(self, at_once: bool = False) -> None:
+        """End the program and all that it started. What handles SIGTERM gets the grace, unless Ctrl-C comes."""
+        self._signals.append(signal.SIGTERM)
+        try:
+            if not at_once:
+                self._ended.wait()
+        finally:
+            if not self.is_finished:
+                self._group.is_hurried = True
+                self._owner.store.publish()
+                self._ended.wait()
         self._printer.join(1)
+        self._close_relay()
 
-    def _slots(self) -> list[Slot]:
-        return list(self._owner.supervisor.slots.values())
+    def relay_signals(self) -> None:
+        """`Cluster.launch` calls it on its caller's thread, since only the main one can set handlers."""
+        self._relay = SignalRelay(self._signals.append)
+        if self.is_finished:
+            self._close_relay()
 
-    def _release_slots(self) -> None:
-        for slot in self._slots():
-            slot.program = None
+    def _close_relay(self) -> None:
+        if self._relay:
+            self._relay.close()
+
+    def _say(self, text: str) -> None:
+        self._history.note(Remark(text=text))
+        if self._plan.output is print_prefixed:
+            print_prefixed("tfcluster", text, False)
+
+    def _lives(self) -> list[Life]:
+        return [slot.life for slot in self._group.slots]
 
     def _supervise(self) -> None:
         try:
+            with self._owner.changing():
+                if unused := self._owner.supervisor.gpus.describe_unused(self._roles):
+                    self._say(unused)
             while True:
                 version = self._owner.state().version
                 # Under the lock, a task that a verb is restarting is never taken for one that failed.
@@ -98,101 +134,148 @@ class Run:
                     if self._is_done():
                         return
                 self._owner.await_change(version, _POLL_SECONDS)
-        except ClusterError as error:
+        except Exception as error:
             self._error = error
         finally:
             try:
                 with self._owner.lock:
-                    self._terminate([slot for slot in self._slots() if slot.program])
-                    self._release_slots()
+                    self._group.dissolve()
             finally:
                 self._ended.set()
+                self._printer.finish()
+                self._printer.join(1)
+                self._close_relay()
 
     def _is_done(self) -> bool:
-        programs = [slot.life for slot in self._slots() if slot.program]
-        if self._stopping.is_set():
-            raise ProgramError("the program was stopped")
+        self._obey_signals()
+        if self._has_finished():
+            return True
+        if self._plan.timeout and time.monotonic() - self._began > self._plan.timeout:
+            raise self._time_out()
+        return False
+
+    def _has_finished(self) -> bool:
+        if self._group.due:
+            if time.monotonic() >= self._restart_at:
+                self._group.regroup()
+            return False
+        self._report_sidecars()
         if self._failed():
             self._recover()
             return False
-        finished = [life for life in programs if life.task.exit_status == 0]
-        if (finished or not programs) and all(life.is_over or life.is_serving for life in programs):
-            self._returned = {life.task.name: life.returned for life in finished}
-            # A program may well ignore a failed write.
-            if full := next((path for life in finished for path in life.own_logs if logs.has_no_room(path)), None):
-                raise ProgramError(f"The program finished, but output may be lost: no space is left for {full}.")
-            return True
-        if self._plan.timeout and time.monotonic() - self._began > self._plan.timeout:
-            raise self._time_out([life for life in programs if not life.is_over])
-        return False
+        working = [life for life in self._lives() if self._roles.does_work(life.task.name.job)]
+        finished = [life for life in working if life.task.exit_status == 0]
+        if (working and not finished) or not self._servers.all_only_serve([one for one in working if not one.is_over]):
+            return False
+        # One may have failed while the others were looked at.
+        if self._failed():
+            return False
+        self._returned = {life.task.name: life.returned for life in working if life.task.exit_status == 0}
+        # A program may well ignore a failed write.
+        if full := next((path for life in finished for path in life.own_logs if logs.has_no_room(path)), None):
+            raise ProgramError(f"The program finished, but output may be lost: no space is left for {full}.")
+        return True
+
+    def _obey_signals(self) -> None:
+        # Output that cannot be written ends the run, as a closed pipe ends any command.
+        if self._printer.error:
+            raise ProgramError("the program was stopped")
+        preempted = next((life for life in self._lives() if life.is_preempted), None)
+        if (self._signals or preempted) and not self._group.is_hurried:
+            time.sleep(_SLURM_SPREAD_SECONDS if "SLURM_JOB_ID" in os.environ else _SPREAD_SECONDS)
+        if preempted:
+            raise ProgramError(f"the program was stopped by SIGTERM on {preempted.site}")
+        while self._signals:
+            if (number := self._signals.popleft()) == signal.SIGTERM:
+                raise ProgramError("the program was stopped")
+            self._group.pass_on(number)
+        unhandled = collections.defaultdict(list)
+        for life in self._lives():
+            while life.unhandled_signals and self._roles.does_work(life.task.name.job):
+                unhandled[life.unhandled_signals.pop()].append(life.task.name)
+        for number, tasks in unhandled.items():
+            self._say(f"no handler for {signal_name(number)} in {', '.join(tasks)}, so it was not passed on there")
+
+    def _report_sidecars(self) -> None:
+        """Hours of training are worth more than a dashboard, so the run goes on."""
+        for life in self._lives():
+            if life.task.name.job in self._roles.sidecars and life.is_over and life not in self._settled:
+                self._settled.add(life)
+                if life.failed_at and not life.was_asked_to_end:
+                    self._say(f"the side-car {life.task.name} {blame.describe_failure(life)}; the run goes on")
 
     def _failed(self) -> list[Life]:
         """Killing a task that only serves is a fault for the program to survive, not a failure of it."""
         return [
             life
-            for life in (slot.life for slot in self._slots())
+            for life in self._lives()
             if life.failed_at
-            and life not in self._dead_before
-            and not (life.was_asked_to_end and (life.is_serving or not life.task.is_program))
+            and life not in self._settled
+            and (job := life.task.name.job) not in self._roles.sidecars
+            and not (life.was_asked_to_end and (life.serving or not self._roles.does_work(job)))
         ]
 
+    def _circumstances(self, life: Life) -> blame.Circumstances:
+        lives, name = {other.task.name: other for other in self._lives()}, life.task.name
+        known = [*self._roles.peers(name, lives), *self._roles.data_tasks[:1]]
+        faults = list(self._owner.state().faults.values())
+        events = self._owner.events()[self._group.first_event :]
+        return blame.Circumstances([lives[peer] for peer in known if peer != name], faults, events)
+
     def _recover(self) -> None:
-        self._owner.store.wait_for(lambda: not all(map(looks_like_casualty, self._failed())), _CAUSE_SECONDS)
+        lasted = time.monotonic() - self._group.started_at
+        self._owner.store.wait_for(lambda: not all(map(blame.looks_like_casualty, self._failed())), _CAUSE_SECONDS)
         failed = self._failed()
-        cause = find_cause(failed)
-        may_restart = len(self.setbacks) < self._plan.max_restarts
-        if may_restart and self._plan.restart is Restart.TASK:
-            affected = [slot for slot in self._slots() if slot.life in failed]
+        first = blame.find_cause(failed)
+        finding, was_killed = blame.explain(first, self._circumstances(first)), first.was_asked_to_end
+        running = [life for life in self._lives() if not life.is_over and self._roles.does_work(life.task.name.job)]
+        if not (may_restart := len(self.setbacks) < self._plan.max_restarts):
+            self._group.stop([slot for slot in self._group.slots if slot.program])
+        elif self._plan.restart is Restart.TASK:
+            self._group.stop_for_restart([slot for slot in self._group.slots if slot.life in failed])
         else:
-            affected = [slot for slot in self._slots() if may_restart or slot.program]
-        stopped = [slot.life for slot in affected if slot.life.task.is_program and not slot.life.is_over]
-        self._terminate(affected)
-        setback = Setback.of(cause, list(dict.fromkeys(failed + stopped)))
-        self.setbacks.append(setback)
+            self._group.stop_for_restart()
+        stopped = [life for life in running if life.is_over]
+        self.setbacks.append(setback := blame.Setback.of(first, list(dict.fromkeys(failed + stopped)), finding))
         if not may_restart:
+            # The signal that killed it may have been for all.
+            self._obey_signals()
             earlier = "".join(f"\nEarlier: {other}" for other in self.setbacks[:-1])
             words = f"\n\n{setback.last_words}" if setback.last_words else ""
             raise ProgramError(f"The program failed: {setback}.{earlier}{words}", setback.task)
+        self._quick_failures = self._quick_failures + 1 if lasted < _AT_ONCE_SECONDS and not was_killed else 0
+        self._restart_at = time.monotonic() + (delay := backoff_seconds(self._quick_failures))
         detail = f"{setback}; restart {len(self.setbacks)} of {self._plan.max_restarts}"
-        self._history.note(TaskEvent(task=setback.task, change="blamed", detail=detail))
-        self._owner.revive(affected, "restarted")
+        self._history.note(
+            TaskEvent(task=setback.task, change="blamed", detail=f"{detail} in {delay:g} s" if delay else detail)
+        )
 
-    def _terminate(self, slots: Sequence[Slot]) -> None:
-        """A program that is failing is on its way out already, and gets to run its exit handlers."""
-        lives = [slot.life for slot in slots]
-        self._owner.supervisor.signal([life for life in lives if not life.failed_at], signal.SIGTERM, 0)
-        self._owner.store.wait_for(lambda: all(life.is_over for life in lives), _TERMINATE_SECONDS)
-        self._owner.end(slots)
+    def _time_out(self) -> ProgramError:
+        running = [life for life in self._lives() if not life.is_over and self._roles.does_work(life.task.name.job)]
+        message, task = f"The program did not finish in {self._plan.timeout:g} s", None
+        if running:
+            waiting = next(
+                (life for life in running if not life.finished_at and life.task.state is State.RUNNING), running[0]
+            )
+            finding = next(blame.findings(waiting.task.name, self._circumstances(waiting)), None)
+            message += f", and {finding.task} {finding.what}" if finding else ""
+            task = finding.task if finding else running[0].task.name
+        return ProgramError(f"{message}.{self._abort_for_stacks(running)}", task)
 
-    def _time_out(self, running: Sequence[Life]) -> ProgramError:
+    def _abort_for_stacks(self, running: Sequence[Life]) -> str:
         # Python's fault handler prints every thread's stack on an abort, even while TensorFlow holds the GIL.
-        self._owner.supervisor.signal(running, signal.SIGABRT, _TERMINATE_SECONDS)
-        message = f"The program did not finish in {self._plan.timeout:g} s."
+        self._owner.supervisor.signal(running, signal.SIGABRT, _ABORT_SECONDS)
+        stacks = ""
         for life in running:
             stack = logs.tail(life.own_logs[-1:], _STACK_LINES).rpartition("Fatal Python error: Aborted")[2]
             lines = stack.partition("\nExtension modules:")[0].strip().splitlines()
             own = ("cluster/hosts/", "<string>", "<frozen runpy>")
             shown = "\n".join(line for line in lines if not any(part in line for part in own))
-            message += f"\n\n{life.task.name} was at:\n{shown}"
-        return ProgramError(message, running[0].task.name if running else None)
+            stacks += f"\n\n{life.task.name} was at:\n{shown}"
+        return stacks
 
-    def _print(self, output: Output | None) -> None:
-        try:
-            while output:
-                is_last_round = self.is_finished
-                tasks = self._owner.state().tasks
-                for name in self._names:
-                    files = tasks[name].log_files if name in tasks else ()
-                    for path, line in self._reader.new_lines(files, complete=is_last_round):
-                        output(name, line, path.endswith(logs.STDOUT_SUFFIX))
-                if is_last_round and (lost := self._reader.missing):
-                    raise ProgramError(f"Some of the program's output is lost: {min(lost)} was removed.")
-                if is_last_round:
-                    return
-                self._ended.wait(_POLL_SECONDS)
-        except Exception as error:
-            # Output that cannot be written ends the run, as a closed pipe ends any command.
-            self._output_error = error
-            self._stopping.set()
-        finally:
-            self._reader.close()
+
+def backoff_seconds(quick_failures: int) -> float:
+    if quick_failures < 2:
+        return 0
+    return min(_FIRST_BACKOFF_SECONDS * 2.0 ** min(quick_failures - 2, 16), _LAST_BACKOFF_SECONDS)

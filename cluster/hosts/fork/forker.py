@@ -50,6 +50,9 @@ class Forker:
     def signal(self, life: int, number: int) -> None:
         self._send(("signal", life, int(number)))
 
+    def warn(self, life: int, number: int) -> None:
+        self._send(("warn", life, int(number)))
+
     def mind_folder(self, folder: str, in_use: bool) -> None:
         """A folder in use is removed by the fork server if the owner dies."""
         self._send(("scratch", folder, int(in_use)))

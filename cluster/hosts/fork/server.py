@@ -16,7 +16,8 @@ import socket
 from cluster.native import library
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_OWNER_CHECK_SECONDS = 0.25
+_OWNER_CHECK_SECONDS, _WATCH_SECONDS = 0.25, 0.05
+_CAUGHT = (signal.SIGCHLD, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 MAX_MESSAGE = 8192
 _prctl = ctypes.CDLL(None).prctl
 
@@ -35,10 +36,11 @@ def main(descriptor: int, owner: int) -> None:
 
     # Each task would otherwise import its work anew.
     __import__("cluster.hosts.work.server" if preload == "library" else "cluster.hosts.work.program")
+    server = _ForkServer(channel, owner, runs_programs=preload != "library")
     # The collector would otherwise write to every object's page, and each child would get its own copy.
     gc.freeze()
     gc.enable()
-    descriptors = _ForkServer(channel, owner, runs_programs=preload != "library").serve()
+    descriptors = server.serve()
     task_process.run(*descriptors)
 
 
@@ -46,7 +48,11 @@ class _ForkServer:
     def __init__(self, channel: socket.socket, owner: int, runs_programs: bool) -> None:
         self._channel = channel
         self._owner = owner
-        self._runs_programs = runs_programs
+        self._families = None
+        if runs_programs:
+            from cluster.hosts.fork.families import Families
+
+            self._families = Families(self._tell)
         self._lives: dict[int, int] = {}
         self._scratch_folders: set[str] = set()
         self._wakeup, self._wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -55,7 +61,7 @@ class _ForkServer:
         """Returns only in a new child, with that child's descriptors."""
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
         signal.set_wakeup_fd(self._wakeup_writer, warn_on_full_buffer=False)
-        for number in (signal.SIGCHLD, signal.SIGTERM):
+        for number in _CAUGHT:
             signal.signal(number, lambda *_: None)
         poll = select.poll()
         poll.register(self._channel, select.POLLIN)
@@ -63,11 +69,15 @@ class _ForkServer:
         try:
             # The channel alone would not do: a forked copy of a dead owner can keep it open.
             while os.getppid() == self._owner:
-                ready = dict(poll.poll(_OWNER_CHECK_SECONDS * 1000))
+                is_watching = self._families and self._families.needs_watching
+                ready = dict(poll.poll((_WATCH_SECONDS if is_watching else _OWNER_CHECK_SECONDS) * 1000))
                 if self._wakeup in ready:
-                    if signal.SIGTERM in os.read(self._wakeup, 4096):
-                        break
+                    for received in set(os.read(self._wakeup, 4096)):
+                        if self._families and received != signal.SIGCHLD:
+                            self._families.hear(received)
                     self._collect()
+                if self._families:
+                    self._families.watch()
                 if self._channel.fileno() in ready:
                     message, descriptors, _, _ = socket.recv_fds(self._channel, MAX_MESSAGE, 5)
                     if not message:
@@ -86,6 +96,10 @@ class _ForkServer:
             case "signal", int(life), number:
                 for pid in [pid for pid, known in self._lives.items() if known == life]:
                     self._signal(pid, number)
+                if self._families:
+                    self._families.signal(life, number)
+            case "warn", int(life), number if self._families:
+                self._families.warn(life, number)
             case "scratch", str(folder), in_use:
                 (self._scratch_folders.add if in_use else self._scratch_folders.discard)(folder)
         return False
@@ -103,6 +117,8 @@ class _ForkServer:
                 self._become_task(parent)
                 return True
             self._lives[pid] = life
+            if self._families:
+                self._families.add(life, pid)
             self._tell(life, "spawned", pid)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
@@ -119,7 +135,7 @@ class _ForkServer:
         # Daemons that the task starts stay below it, and so come to the fork server only when the task ends.
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
         signal.set_wakeup_fd(-1)
-        for number in (signal.SIGCHLD, signal.SIGTERM):
+        for number in _CAUGHT:
             signal.signal(number, signal.SIG_DFL)
         self._channel.close()
         os.close(self._wakeup)
@@ -138,32 +154,29 @@ class _ForkServer:
             os.kill(pid, number)
 
     def _collect(self) -> None:
-        while self._lives:
-            pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+            except ChildProcessError:
+                return
             if not pid:
                 return
             if pid not in self._lives:
                 continue
             if os.WIFSTOPPED(status) or os.WIFCONTINUED(status):
                 self._tell(self._lives[pid], "paused" if os.WIFSTOPPED(status) else "resumed", None)
+            elif self._families:
+                self._families.on_exit(self._lives.pop(pid), pid, os.waitstatus_to_exitcode(status))
             else:
-                life = self._lives.pop(pid)
-                self._kill_orphans()
-                self._tell(life, "exited", os.waitstatus_to_exitcode(status))
-
-    def _kill_orphans(self) -> None:
-        """Each one that dies hands its own children to this process, so the loop reaches them all."""
-        if not self._runs_programs:
-            return
-        import psutil
-
-        while orphans := [child.pid for child in psutil.Process().children() if child.pid not in self._lives]:
-            _kill_and_reap(orphans)
+                self._tell(self._lives.pop(pid), "exited", os.waitstatus_to_exitcode(status))
 
     def _leave(self) -> None:
-        _kill_and_reap(list(self._lives))
-        self._lives.clear()
-        self._kill_orphans()
+        for pid in self._lives:
+            os.kill(pid, signal.SIGKILL)
+        for pid in self._lives:
+            os.waitpid(pid, 0)
+        if self._families:
+            self._families.close()
         for folder in self._scratch_folders:
             import shutil
 
@@ -171,10 +184,3 @@ class _ForkServer:
 
     def _tell(self, life: int, kind: str, value: int | str | None) -> None:
         self._channel.send(marshal.dumps((life, kind, value)))
-
-
-def _kill_and_reap(children: list[int]) -> None:
-    for pid in children:
-        os.kill(pid, signal.SIGKILL)
-    for pid in children:
-        os.waitpid(pid, 0)

@@ -17,9 +17,12 @@ from cluster.hosts.host import Host, Notice, TaskSpec
 from cluster.hosts.local import LocalHost
 from cluster.hosts.remote.lines import BEAT_SECONDS, Lines
 from cluster.installation import network_identity, versions
+from cluster.spawn import WARNINGS
 
 # Longer than the owner's own limit, so that a host which the owner still counts on has not given up.
 SILENCE_SECONDS = 20.0
+# For the owner to stop its run, beyond the grace.
+_STOP_SECONDS = 3.0
 _LOG_POLL_SECONDS = 0.02
 _LOG_CHUNK_BYTES = 2**18
 
@@ -34,20 +37,43 @@ class _Agent:
         self._logs_lock = threading.Lock()
         self._heard_at = time.monotonic()
         self._done = threading.Event()
+        # For each life that may need time after SIGTERM, its grace.
+        self._graces: dict[int, float] = {}
+        self._grace = 0.0
+        self._terminated_at: float | None = None
 
     def serve(self) -> None:
-        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+        for number in (signal.SIGHUP, signal.SIGINT):
             signal.signal(number, lambda *_: self._done.set())
+        for warning in WARNINGS:
+            signal.signal(warning, self._on_warning)
         # Writing can block on a dead link, so the thread that keeps the time does none.
         for job in (self._listen, self._report):
             threading.Thread(target=job, daemon=True).start()
         while not self._done.wait(BEAT_SECONDS) and time.monotonic() - self._heard_at < SILENCE_SECONDS:
-            pass
+            if self._terminated_at and time.monotonic() - self._terminated_at > self._grace + _STOP_SECONDS:
+                break
         self._done.set()
+        if self._terminated_at:
+            self._let_programs_save(self._terminated_at)
         closing = threading.Thread(target=self._host.close, daemon=True)
         closing.start()
         closing.join(SILENCE_SECONDS / 4)
         shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _on_warning(self, number: int, _frame: object) -> None:
+        """At SIGTERM the owner stops the run. Servers stay meanwhile, since a save on another host may need them."""
+        if number == signal.SIGTERM and not self._terminated_at:
+            self._terminated_at = time.monotonic()
+            for life in list(self._graces):
+                threading.Thread(target=self._on_notice, args=(Notice(life, "preempted"),), daemon=True).start()
+
+    def _let_programs_save(self, since: float) -> None:
+        """Slurm may have ended the owner first."""
+        for life in list(self._graces):
+            self._host.warn(life, signal.SIGTERM)
+        while time.monotonic() - since < max(self._graces.copy().values(), default=0):
+            time.sleep(_LOG_POLL_SECONDS)
 
     def _listen(self) -> None:
         try:
@@ -69,9 +95,14 @@ class _Agent:
         stdout, stderr = (os.path.join(self._folder, os.path.basename(path)) for path in (spec.stdout, spec.stderr))
         with self._logs_lock:
             self._sent[spec.life] = {stdout: 0, stderr: 0}
+        self._grace = spec.grace
+        if spec.work.is_program:
+            self._graces[spec.life] = spec.grace
         self._host.start(dataclasses.replace(spec, stdout=stdout, stderr=stderr))
 
     def _on_notice(self, notice: Notice) -> None:
+        if notice.kind in ("exited", "lost") or (notice.kind == "saving" and not notice.value):
+            self._graces.pop(notice.life, None)
         with contextlib.suppress(OSError):
             if not self._done.is_set():
                 self._send_logs(notice.life, is_last=notice.kind in ("exited", "lost"))

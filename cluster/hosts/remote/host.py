@@ -17,7 +17,7 @@ from typing import Any, BinaryIO
 from cluster import rpc
 from cluster.errors import StartError
 from cluster.faults.function_failure import FunctionFailure
-from cluster.hosts.host import Notice, Notify, TaskSpec
+from cluster.hosts.host import Activity, Notice, Notify, TaskSpec
 from cluster.hosts.remote.lines import BEAT_SECONDS, Lines
 from cluster.hosts.work.kind import Preload
 from cluster.installation import versions
@@ -58,6 +58,11 @@ class RemoteHost:
         self._threads = [threading.Thread(target=job, daemon=True) for job in (self._read, self._write, self._watch)]
         for thread in self._threads:
             thread.start()
+
+    @property
+    def has_answered(self) -> bool:
+        """Or has failed to; `greet` would not wait."""
+        return self._hello.done()
 
     def greet(self) -> tuple[str, str | None]:
         """Check the host's install. Returns its network's identity, and its address if it knows that."""
@@ -162,6 +167,24 @@ class RemoteHost:
     def signal(self, life: int, number: int) -> None:
         with contextlib.suppress(StartError):
             self._ask("signal", life, int(number))
+
+    def warn(self, life: int, number: int) -> None:
+        with contextlib.suppress(StartError):
+            self._ask("warn", life, int(number))
+
+    def activity(self, life: int) -> Activity:
+        with contextlib.suppress(StartError):
+            return Activity(*self._ask("activity", life))
+        return Activity()
+
+    def gpus(self) -> list[str]:
+        return list(self._ask("gpus"))
+
+    def unreachable(self, addresses: Sequence[str]) -> dict[str, str]:
+        return dict(self._ask("unreachable", addresses))
+
+    def takes_early_calls(self) -> bool:
+        return bool(self._ask("takes_early_calls"))
 
     def arm(self, life: int, faults: Mapping[int, FunctionFailure], wait: bool) -> None:
         with contextlib.suppress(StartError):

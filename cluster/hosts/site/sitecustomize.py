@@ -1,4 +1,4 @@
-"""Guards the port that TensorFlow picks for a client's own server, as `connect_to_cluster` has it do.
+"""What tfcluster adds to TensorFlow inside a user's program.
 
 Python imports this file at start from the PYTHONPATH that tfcluster gives a program. That may be any Python, with a
 `cluster` of its own, so the file imports nothing of ours.
@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from typing import Any
 
 GUARD_COMMAND = "TFCLUSTER_GUARD"
+GPUS = "TFCLUSTER_GPUS"
+# A process shows each of these as the name of an open file. So its host sees it whatever wrappers lie between the two,
+# and like a signal handler it lasts through fork and ends at exec.
+SERVES, THREAD_SERVES, SWALLOWS_SIGTERM = "tfcluster-serves", "tfcluster-thread-serves", "tfcluster-swallows-sigterm"
 _kept_for_life: list[object] = []
 
 
@@ -45,10 +49,75 @@ class _ImportHook:
         return spec
 
 
-def guard_picked_ports() -> None:
-    if GUARD_COMMAND in os.environ and (bindings := sys.modules.get("tensorflow.python.pywrap_tfe")):
-        command = os.environ[GUARD_COMMAND]
+def adapt_tensorflow() -> None:
+    if not (bindings := sys.modules.get("tensorflow.python.pywrap_tfe")):
+        return
+    if command := os.environ.get(GUARD_COMMAND):
+        # As `connect_to_cluster` does for its own server.
         vars(bindings)["TF_PickUnusedPortOrDie"] = lambda: _pick_guarded_port(command)
+    if "TFCLUSTER_TASK" in os.environ and hasattr(os, "memfd_create"):
+        tensorflow = sys.modules["tensorflow"]
+        data_service = tensorflow.data.experimental.service
+        for server in (tensorflow.distribute.Server, data_service.DispatchServer, data_service.WorkerServer):
+            _wrap(server, "join", _show_serving)
+        _wrap(bindings, "TFE_EnableCollectiveOps", _keep_sigterm_handler)
+        _wrap(bindings, "TF_ListPhysicalDevices", _insist_on_gpus)
+
+
+def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *arguments: wrapper(original, *arguments))
+
+
+def _show_serving(join: Callable[[object], None], server: object) -> None:
+    import signal
+    import threading
+
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_main and "SLURM_JOB_ID" in os.environ:
+        # Slurm signals every process, and the chief needs its servers while it saves.
+        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+            if signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, lambda *_: None)
+    with open(os.memfd_create(SERVES if is_main else THREAD_SERVES)):
+        join(server)
+
+
+def _keep_sigterm_handler(enable: Callable[..., None], *arguments: object) -> None:
+    """MultiWorkerMirroredStrategy puts a handler that does nothing in place of the program's."""
+    import ctypes
+    import signal
+
+    sigaction, before = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(256)
+    sigaction(signal.SIGTERM, None, before)
+    mark = open(os.memfd_create(SWALLOWS_SIGTERM))  # noqa: SIM115
+
+    def set_handler(original: Callable[..., Any], number: int, handler: object) -> Any:
+        previous = original(number, handler)
+        if number == signal.SIGTERM:
+            mark.close()
+        return previous
+
+    try:
+        enable(*arguments)
+    finally:
+        # The handler's address comes first, and is 0 if there is none.
+        if ctypes.c_void_p.from_buffer(before).value:
+            sigaction(signal.SIGTERM, before, None)
+            mark.close()
+        else:
+            _wrap(sys.modules["_signal"], "signal", set_handler)
+
+
+def _insist_on_gpus(list_devices: Callable[[], list[bytes]]) -> list[bytes]:
+    devices, given = list_devices(), os.environ.get(GPUS)
+    # A program may hide its GPUs on purpose.
+    if given and given == os.environ.get("CUDA_VISIBLE_DEVICES") and not any(b":GPU:" in name for name in devices):
+        raise RuntimeError(
+            f"this task was given the GPU {given}, but TensorFlow finds none, and would run on the CPU. "
+            "Check the driver, and install tensorflow[and-cuda]."
+        )
+    return devices
 
 
 def _pick_guarded_port(command: str) -> int:
@@ -89,5 +158,5 @@ def _step_aside() -> None:
 
 
 if __name__ == "sitecustomize":
-    after_tensorflow_loads(guard_picked_ports)
+    after_tensorflow_loads(adapt_tensorflow)
     _step_aside()

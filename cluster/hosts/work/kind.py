@@ -7,14 +7,17 @@ from multiprocessing.connection import Connection
 from typing import ClassVar, Literal, Protocol
 
 Preload = Literal["library", "tensorflow", "nothing"]
+SCRATCH_FOLDER = "TFCLUSTER_SCRATCH"
 
 
 class Work(Protocol):
     """Plain data, since it travels to the task's host and process."""
 
-    # A program is the user's code. It takes no work from clients, has a log for its stdout, starts a server when it
+    # A program is part of a launch. It takes no work from clients, has a log for its stdout, starts a server when it
     # sees fit, and sends notices. Anything else answers once it is ready, and the owner waits for that.
     is_program: ClassVar[bool]
+    # A private folder on its host, named by SCRATCH_FOLDER, that lasts as long as the cluster.
+    needs_scratch_folder: ClassVar[bool]
 
     @property
     def preload(self) -> Preload:

@@ -20,7 +20,7 @@ from typing import ClassVar, Literal
 
 import cloudpickle
 
-from cluster.hosts.site.sitecustomize import after_tensorflow_loads, guard_picked_ports
+from cluster.hosts.site.sitecustomize import adapt_tensorflow, after_tensorflow_loads
 from cluster.hosts.work.kind import Preload
 
 
@@ -32,6 +32,7 @@ class Program:
     """
 
     is_program: ClassVar[bool] = True
+    needs_scratch_folder: ClassVar[bool] = False
 
     kind: Literal["script", "module", "command", "function"]
     preload: Preload
@@ -53,36 +54,46 @@ def _run(program: Program, control: Connection) -> None:
     """Returns or raises SystemExit, so that the interpreter joins threads and runs exit handlers as usual."""
     if program.kind == "command":
         _execute(program.argv)
-    _start_afresh(program, control)
+    _start_afresh(program)
     pid = os.getpid()
+
+    def tell(kind: str, value: object) -> None:
+        """Before the exit, which can take long enough for a casualty's to be seen first."""
+        if os.getpid() == pid:
+            control.send((kind, value))
+
     try:
-        if program.kind == "function":
-            call, sources = cloudpickle.loads(program.content)
-            linecache.cache.update({name: (0, None, lines, name) for name, lines in sources.items()})
-            function, arguments, keywords = cloudpickle.loads(call)
-            control.send(("returned", cloudpickle.dumps(function(*arguments, **keywords))))
-        elif program.kind == "module":
-            runpy.run_module(program.argv[0], run_name="__main__", alter_sys=True)
-        else:
-            _run_script(program.argv[0], program.content)
+        tell("returned", _call(program))
     except SystemExit as request:
-        if request.code not in (None, 0) and os.getpid() == pid:
-            control.send(("failing", ""))
+        if request.code in (None, 0):
+            tell("returned", None)
+        else:
+            tell("failing", "" if isinstance(request.code, int) else f"SystemExit: {request.code}")
         raise
     except BaseException as error:
         frames = error.__traceback__
         while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
             frames = frames.tb_next
         sys.excepthook(type(error), error.with_traceback(frames), frames)
-        # Said before the exit, which can take long enough for a casualty's to be seen first.
-        if os.getpid() == pid:
-            control.send(("failing", "".join(traceback.format_exception(error))))
+        tell("failing", "".join(traceback.format_exception(error)))
         raise SystemExit(1) from None
 
 
+def _call(program: Program) -> bytes | None:
+    """A function's pickled result."""
+    if program.kind == "function":
+        call, sources = cloudpickle.loads(program.content)
+        linecache.cache.update({name: (0, None, lines, name) for name, lines in sources.items()})
+        function, arguments, keywords = cloudpickle.loads(call)
+        return bytes(cloudpickle.dumps(function(*arguments, **keywords)))
+    if program.kind == "module":
+        runpy.run_module(program.argv[0], run_name="__main__", alter_sys=True)
+    else:
+        _run_script(program.argv[0], program.content)
+    return None
+
+
 def _execute(argv: Sequence[str]) -> None:
-    os.environ.setdefault("PYTHONUNBUFFERED", "1")
-    os.environ.setdefault("PYTHONFAULTHANDLER", "1")
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
         os.execvp(argv[0], list(argv))
@@ -91,7 +102,7 @@ def _execute(argv: Sequence[str]) -> None:
         os._exit(127)
 
 
-def _start_afresh(program: Program, control: Connection) -> None:
+def _start_afresh(program: Program) -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(line_buffering=True)
@@ -99,8 +110,7 @@ def _start_afresh(program: Program, control: Connection) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
-    after_tensorflow_loads(guard_picked_ports)
-    after_tensorflow_loads(lambda: _announce_serving(control))
+    after_tensorflow_loads(adapt_tensorflow)
     # The program may have a module of its own by that name.
     _OWN_MODULES.extend(sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] == "cluster")
     sys.argv = list(program.argv) or [""]
@@ -117,15 +127,3 @@ def _run_script(path: str, source: bytes) -> None:
     loader = importlib.machinery.SourceFileLoader("__main__", path)
     main.update(__file__=path, __cached__=None, __builtins__=builtins, __loader__=loader)
     exec(compile(source, path, "exec", dont_inherit=True), main)
-
-
-def _announce_serving(control: Connection) -> None:
-    """Say when the program only serves."""
-    server = sys.modules["tensorflow"].distribute.Server
-    join = server.join
-
-    def announce_and_join(self: object) -> None:
-        control.send(("serving", None))
-        join(self)
-
-    server.join = announce_and_join

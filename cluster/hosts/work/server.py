@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 from typing import ClassVar
 
 from cluster.hosts.work.kind import Preload
+from cluster.hosts.work.slurm_signals import outlast_slurms_signals
 from cluster.native.library import NativeError
 from cluster.native.server import start_server
 
@@ -22,12 +23,14 @@ class OwnWork:
     """Work of tfcluster's own, which needs only TensorFlow's library. It answers None, or what went wrong."""
 
     is_program: ClassVar[bool] = False
+    needs_scratch_folder: ClassVar[bool] = False
     preload: Preload = "library"
     environment: Mapping[str, str] = {}
     may_need_setuid = False
 
     def run(self, control: Connection) -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+        outlast_slurms_signals()
         try:
             self._work(control)
         finally:

@@ -86,7 +86,7 @@ class Guard:
 
     def serve(self, channel: socket.socket, owner: int) -> None:
         """Until the owner, all who share its channel, and the last server are gone. Without a keeper, one is open."""
-        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):
+        for number in (signal.SIGHUP, signal.SIGINT):
             signal.signal(number, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         self._poll.register(channel, select.EPOLLIN)

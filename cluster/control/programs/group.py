@@ -1,0 +1,159 @@
+"""Starts and stops the tasks of a launch together."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+import signal
+import time
+from collections.abc import Callable, Sequence
+
+from cluster.control.owner.owner import Owner
+from cluster.control.owner.slot import Life, Slot
+from cluster.control.programs.launch_plan import LaunchPlan
+from cluster.errors import ConfigError, StartError
+from cluster.topology.names import TaskName
+from cluster.topology.roles import DATA_JOBS, DISPATCHER, Roles, without_gaps
+from cluster.topology.state import State
+
+# For a program that has failed to run its exit handlers.
+_EXIT_SECONDS = 2.0
+# For a host to say whether a program handles SIGTERM, however short the grace.
+_ANSWER_SECONDS = 5.0
+
+
+class Group:
+    """Its methods need the owner's lock. `due` has the tasks that are stopped, and are to start again."""
+
+    def __init__(self, owner: Owner, plan: LaunchPlan, say: Callable[[str], None]) -> None:
+        self.due: set[TaskName] = set()
+        self.started_at = time.monotonic()
+        self.first_event = 0
+        self.is_hurried = False
+        self._owner = owner
+        self._supervisor = owner.supervisor
+        self._plan = plan
+        self._roles = plan.roles
+        self._say = say
+        self._journal = ""
+
+    @property
+    def slots(self) -> list[Slot]:
+        return list(self._supervisor.slots.values())
+
+    def form(self) -> None:
+        """Take the cluster over. Served tasks go on as they are."""
+        try:
+            self._supervisor.roles, self._supervisor.grace = self._roles, self._plan.grace
+            self._supervisor.gpus.grant(self.slots, self._roles)
+            for slot in self.slots:
+                # From an earlier launch.
+                is_data = slot.name.job in DATA_JOBS and slot.name.job not in self._owner.config().jobs
+                if is_data and slot.name not in self._roles.data_tasks:
+                    self._owner.remove(slot.name)
+            self._owner.enlist(self._roles.data_tasks)
+            for slot in self.slots:
+                slot.next_attempt = 0
+            self._journal = secrets.token_hex(8)
+            self._cast(self.slots)
+            self._owner.end(slots := [slot for slot in self.slots if slot.program])
+            self._start(slots, "handed to a program")
+        except BaseException:
+            self._release()
+            raise
+        self._owner.launch = self
+
+    def dissolve(self) -> None:
+        try:
+            self.stop([slot for slot in self.slots if slot.program])
+        finally:
+            self._release()
+
+    def _release(self) -> None:
+        self._owner.launch, self._supervisor.roles = None, Roles()
+        for slot in self.slots:
+            slot.program = None
+        # If they are no longer there, a task's next start says so.
+        with contextlib.suppress(StartError):
+            self._supervisor.gpus.grant([slot for slot in self.slots if slot.life.is_over], Roles())
+
+    def _cast(self, slots: Sequence[Slot]) -> None:
+        names = without_gaps(self._supervisor.slots)
+        for slot in slots:
+            slot.program = self._plan.work_for(slot.name, names[slot.name] != slot.name, self._journal)
+
+    def _start(self, slots: Sequence[Slot], fate: str) -> None:
+        self.first_event = len(self._owner.events())
+        self._owner.revive(slots, fate)
+        self.started_at = time.monotonic()
+
+    def stop_for_restart(self, slots: Sequence[Slot] | None = None) -> None:
+        """By default all but the side-cars. The data service starts afresh with them, as its readers do."""
+        if slots is None:
+            slots = [slot for slot in self.slots if slot.name.job not in self._roles.sidecars]
+            self._journal, attempt = secrets.token_hex(8), max(slot.next_attempt for slot in slots)
+            for slot in slots:
+                slot.next_attempt = attempt
+        self.due.update(slot.name for slot in slots)
+        self.stop(slots)
+
+    def disband(self, task: TaskName, change: str) -> None:
+        if change == "removed" and task == DISPATCHER and self._roles.data_workers:
+            raise ConfigError(f"{task} cannot be removed while the program runs; kill or restart it")
+        # Refuses a new job that would have nothing to run, while nothing has been stopped yet.
+        self._plan.work_for(task, False, self._journal)
+        if self._roles.is_known_to_others(task.job):
+            self._say(f"{task} is {change}, so the group starts again")
+            self.stop_for_restart()
+
+    def regroup(self, newcomers: Sequence[Slot] = ()) -> None:
+        slots = [slot for slot in self.slots if slot.name in self.due or slot in newcomers]
+        if slots and any(self._roles.does_work(slot.name.job) for slot in self.slots):
+            # One may have been restarted by hand meanwhile.
+            self._owner.end(slots)
+            self._cast(slots)
+            self._start(slots, "restarted")
+        self.due.clear()
+
+    def stop(self, slots: Sequence[Slot]) -> None:
+        """Programs that handle SIGTERM get the grace. All else stays until they are through, and is then killed."""
+        lives = [slot.life for slot in slots if not slot.life.is_over and self._is_users(slot.life)]
+        # One that is failing is on its way out already.
+        failing, warned = [life for life in lives if life.failed_at], [life for life in lives if not life.failed_at]
+        began = time.monotonic()
+
+        def wait(is_through: Callable[[Life], object], among: Sequence[Life], seconds: float) -> None:
+            self._owner.store.wait_for(
+                lambda: self.is_hurried or all(life.is_over or is_through(life) for life in among),
+                began + seconds - time.monotonic(),
+            )
+
+        for life in warned if not self.is_hurried else ():
+            self._supervisor.warn(life, signal.SIGTERM)
+        wait(lambda life: life.is_saving is not None, warned, _ANSWER_SECONDS)
+        if saving := _still_saving(warned):
+            for life in (slot.life for slot in slots if slot.life.task.state is State.PAUSED):
+                life.site.host.signal(life.task.life, signal.SIGCONT)
+            self._say(f"waiting up to {self._plan.grace:g} s for {saving} to handle SIGTERM")
+        wait(lambda life: not life.is_saving, warned, self._plan.grace)
+        wait(lambda _: False, failing, _EXIT_SECONDS)
+        if late := _still_saving(warned):
+            reason = (
+                "at once, as asked" if self.is_hurried else f"still running after the grace of {self._plan.grace:g} s"
+            )
+            self._say(f"SIGKILL for {late}: {reason}")
+        self._owner.end(slots)
+
+    def pass_on(self, number: int) -> list[Life]:
+        """Returns the programs that were told."""
+        lives = [slot.life for slot in self.slots if not slot.life.is_over and self._is_users(slot.life)]
+        for life in lives:
+            self._supervisor.warn(life, number)
+        return lives
+
+    def _is_users(self, life: Life) -> bool:
+        return life.task.is_program and self._roles.runs_program(life.task.name.job)
+
+
+def _still_saving(lives: Sequence[Life]) -> str:
+    return ", ".join(life.task.name for life in lives if life.is_saving and not life.is_over)

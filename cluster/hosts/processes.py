@@ -1,0 +1,87 @@
+"""What can be seen of a program's processes from outside."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+from collections.abc import Iterable
+
+import psutil
+
+from cluster.hosts.site.sitecustomize import SERVES, SWALLOWS_SIGTERM, THREAD_SERVES
+
+# They ignore SIGTERM only so as to outlive the process that started them.
+_HELPERS = ("resource_tracker", "cluster.network.guard")
+_SHELLS = ("sh", "bash", "dash", "ksh", "zsh", "busybox")
+
+
+def with_descendants(pids: Iterable[int]) -> set[psutil.Process]:
+    """Those that have not ended."""
+    found: set[psutil.Process] = set()
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            root = psutil.Process(pid)
+            found |= {root, *root.children(recursive=True)}
+    return set(filter(_is_alive, found))
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return bool(process.status() != psutil.STATUS_ZOMBIE)
+    return False
+
+
+def parent_of(process: psutil.Process) -> psutil.Process | None:
+    with contextlib.suppress(psutil.Error):
+        return process.parent()
+    return None
+
+
+def is_shell(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return os.path.basename(process.exe()) in _SHELLS
+    return False
+
+
+def send(processes: Iterable[psutil.Process], number: int) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)
+
+
+def marks(process: psutil.Process) -> set[str]:
+    """What the process says of itself; see `sitecustomize`."""
+    links = set()
+    with contextlib.suppress(OSError):
+        for descriptor in os.listdir(folder := f"/proc/{process.pid}/fd"):
+            with contextlib.suppress(OSError):
+                links.add(os.readlink(f"{folder}/{descriptor}"))
+    return {mark for mark in (SERVES, THREAD_SERVES, SWALLOWS_SIGTERM) if f"/memfd:{mark} (deleted)" in links}
+
+
+def may_save(process: psutil.Process) -> bool:
+    """False if SIGTERM leaves it running only for a reason that is not the program's."""
+    with contextlib.suppress(psutil.Error):
+        is_helper = any(helper in word for word in process.cmdline() for helper in _HELPERS)
+        # Python runs no handler while its main thread sits in `join`.
+        return not (is_helper or marks(process) & {SERVES, SWALLOWS_SIGTERM})
+    return False
+
+
+def handles(process: psutil.Process, number: int) -> bool:
+    """To block or ignore SIGTERM counts too: that is how a program waits for it, or protects a save under way."""
+    fields = ("SigCgt", "SigBlk", "SigIgn") if number == signal.SIGTERM else ("SigCgt",)
+    with contextlib.suppress(OSError), open(f"/proc/{process.pid}/status", errors="replace") as status:
+        masks = [int(line.split()[1], 16) for line in status if line.startswith(fields)]
+        return any(mask >> (number - 1) & 1 for mask in masks) and (number != signal.SIGTERM or may_save(process))
+    return False
+
+
+def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
+    """With that of the children that they have reaped."""
+    total = 0.0
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            total += sum(process.cpu_times()[:4])
+    return total
