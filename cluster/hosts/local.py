@@ -214,7 +214,7 @@ class LocalHost:
         child, port = self._children.get(life, (None, 0))
         if not (child and child.pid) or child.gone.is_set():
             return Activity()
-        marks = {process: processes.marks(process) for process in processes.with_descendants([child.pid])}
+        marks = {process: processes.marks(process) for process in processes.with_descendants(child.pid)}
         return Activity(
             only_joins=any(process.pid == child.pid and SERVES in shown for process, shown in marks.items()),
             joins=any(shown & {SERVES, THREAD_SERVES} for shown in marks.values()),

@@ -16,14 +16,23 @@ _HELPERS = ("resource_tracker", "cluster.network.guard")
 _SHELLS = ("sh", "bash", "dash", "ksh", "zsh", "busybox")
 
 
-def with_descendants(pids: Iterable[int]) -> set[psutil.Process]:
-    """Those that have not ended."""
-    found: set[psutil.Process] = set()
-    for pid in pids:
-        with contextlib.suppress(psutil.Error):
-            root = psutil.Process(pid)
-            found |= {root, *root.children(recursive=True)}
-    return set(filter(_is_alive, found))
+def with_descendants(pid: int) -> set[psutil.Process]:
+    with contextlib.suppress(psutil.Error):
+        root = psutil.Process(pid)
+        return {root, *root.children(recursive=True)}
+    return set()
+
+
+def trees_below(pid: int) -> dict[psutil.Process, set[psutil.Process]]:
+    """For each child of a process, those of it and its descendants that have not ended."""
+    parents = {process: parent_of(process) for process in with_descendants(pid) if process.pid != pid}
+    trees: dict[psutil.Process, set[psutil.Process]] = {}
+    for process in filter(_is_alive, parents):
+        root = process
+        while (parent := parents[root]) and parent in parents:
+            root = parent
+        trees.setdefault(root, set()).add(process)
+    return trees
 
 
 def _is_alive(process: psutil.Process) -> bool:

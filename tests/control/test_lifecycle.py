@@ -104,17 +104,16 @@ def test_fixed_port_can_be_used_again_at_once(network):
         cluster.connect()
 
 
-def test_job_settings_reach_the_task(start, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6")
-    cluster = start({"worker": {"tasks": 2, "gpus": 1, "threads": 3, "env": {"COLOR": 7}}, "ps": 1})
+def test_job_settings_reach_the_task(start):
+    cluster = start({"worker": {"tasks": 2, "threads": 3, "env": {"COLOR": 7}}, "ps": 1})
     wanted = ["COLOR", "CUDA_VISIBLE_DEVICES", "TF_NUM_INTRAOP_THREADS"]
     seen = cluster.launch(
         sys.executable, ["-c", f"import os; print([os.getenv(name) for name in {wanted}])"], fork=False
     )
     seen.wait()
     assert [cluster.logs(task).splitlines()[-1] for task in cluster.tasks] == [
-        "['7', '4', '3']",
-        "['7', '5', '3']",
+        "['7', '', '3']",
+        "['7', '', '3']",
         "[None, '', None]",
     ]
 

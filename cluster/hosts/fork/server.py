@@ -166,7 +166,7 @@ class _ForkServer:
             if os.WIFSTOPPED(status) or os.WIFCONTINUED(status):
                 self._tell(self._lives[pid], "paused" if os.WIFSTOPPED(status) else "resumed", None)
             elif self._families:
-                self._families.on_exit(self._lives.pop(pid), pid, os.waitstatus_to_exitcode(status))
+                self._families.on_exit(self._lives.pop(pid), os.waitstatus_to_exitcode(status))
             else:
                 self._tell(self._lives.pop(pid), "exited", os.waitstatus_to_exitcode(status))
 
