@@ -6,7 +6,7 @@ import psutil
 import pytest
 from support import eventually, is_gone, raises, write
 
-from cluster import Cluster, StartError, launch
+from cluster import Cluster, ProgramError, StartError, launch
 
 HOSTS = [{"name": "elsewhere", "address": "127.0.0.1"}]
 
@@ -24,8 +24,7 @@ def test_tasks_on_a_host_work_take_faults_and_are_lost_with_its_agent():
         assert eventually(lambda: "serving worker:1" in cluster.logs("worker:1"))
         with cluster.partition("worker:0", "worker:1"), raises("UNAVAILABLE"):
             client.tensor(7, "worker:0").to("worker:1")
-        (agent,) = [child for child in psutil.Process().children() if "remote.agent" in child.cmdline()[-1]]
-        agent.kill()
+        agent_process().kill()
         assert eventually(lambda: "lost with its host elsewhere" in cluster.tasks["worker:1"].ending)
     assert eventually(lambda: all(map(is_gone, pids)))
 
@@ -41,3 +40,36 @@ def test_a_programs_output_and_value_come_back():
 def test_a_host_without_the_python_says_so():
     with pytest.raises(StartError, match=r"elsewhere cannot be used: .*nowhere"):
         Cluster({"worker": 1}, hosts=[{**HOSTS[0], "python": "/nowhere/python"}]).start()
+
+
+SAVE = "trap 'sleep 0.5; touch saved; exit' TERM; echo ready; sleep 300"
+
+
+def agent_process():
+    (agent,) = [child for child in psutil.Process().children() if "remote.agent" in child.cmdline()[-1]]
+    return agent
+
+
+@pytest.mark.parametrize("how", ["stop", "agent", "everyone"])
+def test_a_program_on_a_host_gets_its_grace(how, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cluster = Cluster({"a": 1}, hosts=HOSTS)
+    try:
+        run = cluster.launch("sh", ["-c", SAVE], fork=False, output=None)
+        cluster.wait_for_log("a:0", "ready")
+        if how == "stop":
+            run.stop()
+        else:
+            for process in [agent_process(), *(agent_process().children(True) if how == "everyone" else ())]:
+                process.terminate()
+        with pytest.raises(ProgramError, match="stopped$" if how == "stop" else "stopped by SIGTERM on elsewhere"):
+            run.wait()
+    finally:
+        cluster.stop()
+    assert (tmp_path / "saved").exists()
+
+
+def test_a_login_that_a_busy_server_drops_is_tried_again(tmp_path, monkeypatch):
+    drop = f"[ -e {tmp_path}/dropped ] || {{ touch {tmp_path}/dropped; echo kex_exchange_identification: closed >&2; exit; }}"
+    monkeypatch.setenv("TFCLUSTER_SSH", f"sh {write(tmp_path / 'busy', f'{drop}; . {tmp_path}/ssh')}")
+    assert launch("true", {"a": 1}, fork=False, hosts=HOSTS) == {"a:0": None}

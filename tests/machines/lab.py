@@ -112,6 +112,16 @@ class Lab(contextlib.ExitStack):
         finally:
             sh("ip", "link", "set", host, "master", "lab")
 
+    @contextlib.contextmanager
+    def blocked(self, host, address, port=None):
+        """What the host sends to that address, or only to one port of it, goes nowhere."""
+        rule = ["to", address, *(["ipproto", "tcp", "dport", port] if port else []), "blackhole"]
+        sh(*self.on(host), "ip", "rule", "add", *rule)
+        try:
+            yield
+        finally:
+            sh(*self.on(host), "ip", "rule", "del", *rule)
+
     def start_ssh(self):
         """Serves ssh on every host, and returns a client command that knows the keys of alpha and beta."""
         folder = self.folder

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import sys
@@ -118,6 +119,34 @@ def test_nothing_is_left_after_sigkill_of_the_owner(lab):
         owner.kill()
     assert eventually(lambda: not lab.strays("alpha") + lab.strays("beta"), 10)
     assert (lab.listeners("alpha"), lab.listeners("beta")) == before
+
+
+@pytest.mark.parametrize("network", ["direct", "trusted"])
+def test_hosts_that_cannot_reach_each_other_are_named(lab, network):
+    with lab.blocked("alpha", HOSTS["beta"]):
+        said = cli("launch", *BOTH, "--network", network, "-j", "worker=2", "--no-fork", "true", status=3).stderr
+    assert f"alpha cannot reach beta at {HOSTS['beta']}:" in said and "this machine" not in said
+
+
+def test_the_port_between_hosts_can_be_fixed_and_a_launch_needs_no_way_back(lab):
+    arguments = [*BOTH, "--gateway-port", 7000, "-j", "worker=2"]
+    with contextlib.ExitStack() as firewall:
+        for host in ("alpha", "beta"):
+            firewall.enter_context(lab.blocked(host, OWNER, port=7000))
+        assert cli("launch", *arguments, CONFIGS / "programs/mirrored.py").stdout.count('"ok": true') == 2
+        assert f"beta cannot reach this machine at {OWNER}:7000" in cli("up", *arguments, status=3).stderr
+
+
+def test_twenty_hosts_behind_one_bastion_start(lab, tmp_path, monkeypatch):
+    own = (lab.folder / "ssh_config").read_text()
+    config = write(tmp_path / "config", f"{own}Host node*\n HostName beta\n ProxyJump alpha\n")
+    monkeypatch.setenv("TFCLUSTER_SSH", f"ssh -F {config}")
+    hosts = [f"--host=node{number}" for number in range(20)]
+    assert cli("launch", *hosts, "-j", "worker=20", "--no-fork", "hostname").stdout.count("] beta") == 20
+
+
+def test_a_data_service_works_across_hosts():
+    assert "PASSED" in cli("run", *BOTH, CONFIGS / "job.yaml").stdout
 
 
 def test_unusable_hosts_are_named_before_anything_starts(lab, tmp_path):

@@ -95,6 +95,13 @@ def use_a_cluster(mode):
             cluster.launch(lambda: exec(SERVE_AND_CONNECT)).wait()
         elif mode == "commands":
             cluster.launch("sh", ["-c", '"$0" -c "$1"; true', sys.executable, SERVE_AND_CONNECT], fork=False).wait()
+        elif mode == "data-service":
+            run = cluster.launch("sleep", [300], fork=False, data_service=1)
+            for task in ("data_dispatcher:0", "data_worker:0"):
+                cluster.wait_for_log(task, "serving")
+                assert is_served("127.0.0.1", int(cluster.tasks[task].address.rpartition(":")[2]), 30)
+            time.sleep(0.5)
+            run.stop()
         elif mode == "exec":
             subprocess.run(
                 [sys.executable, "-m", "cluster", "exec", sys.executable, "-c", SERVE_AND_CONNECT], check=True

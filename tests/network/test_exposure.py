@@ -16,7 +16,7 @@ from cluster import Cluster, ProgramError, launch
 from cluster.client.client import session_of
 from cluster.network.guard import port_filter
 
-MODES = ["processes", "in-process", "proxied", "programs", "commands", "exec"]
+MODES = ["processes", "in-process", "proxied", "programs", "commands", "data-service", "exec"]
 QUICK = [("processes", "user"), ("processes", "host-no-ipv6"), ("in-process", "host"), ("proxied", "user")]
 
 
@@ -41,7 +41,7 @@ def test_nothing_is_served_to_another_user_or_host(mode, who):
     assert outcome["served"] == [OPEN_PORT]
     assert outcome["attempts"] > 50
     # The two tasks, a replacement, the client and the open one, and those that the programs add.
-    assert outcome["ports"] >= 5 + 2 * (mode in ("programs", "commands", "exec"))
+    assert outcome["ports"] >= 5 + 2 * (mode in ("programs", "commands", "data-service", "exec"))
 
 
 @pytest.mark.slow

@@ -312,6 +312,8 @@ class Session:
 
     def _send_cancellation(self, call: Call) -> None:
         if call.blocks and not self._arrived_before_a_pause(call):
+            # Probes show that a thread has taken the op, but on a busy machine that thread may then stall.
+            time.sleep(max(0, call.sent_at + _ARRIVAL_SECONDS - time.monotonic()))
             await_arrival(self.connection, call.writes, call.sender_clock)
         if call.cancellation:
             call.cancellation.cancel()
