@@ -34,7 +34,11 @@ class PortKeeper:
         with contextlib.ExitStack() as unless_kept:
             try:
                 self.socket = unless_kept.enter_context(port_filter.bind(host, port, beside_others=beside_others))
-                if self._has_filter:
+                if self._has_filter and beside_others:
+                    # With a filter already in place, the kernel would not let it listen beside the other.
+                    self.socket.listen(socket.SOMAXCONN)
+                    port_filter.attach(self.socket, port_filter.NOBODY)
+                elif self._has_filter:
                     port_filter.listen(self.socket, port_filter.NOBODY)
             except OSError as error:
                 reason = "it is in use" if error.errno == errno.EADDRINUSE else error.strerror

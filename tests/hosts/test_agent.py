@@ -1,5 +1,6 @@
 """A real agent, reached through a TFCLUSTER_SSH that runs its command on this machine."""
 
+import json
 import os
 
 import psutil
@@ -73,3 +74,11 @@ def test_a_login_that_a_busy_server_drops_is_tried_again(tmp_path, monkeypatch):
     drop = f"[ -e {tmp_path}/dropped ] || {{ touch {tmp_path}/dropped; echo kex_exchange_identification: closed >&2; exit; }}"
     monkeypatch.setenv("TFCLUSTER_SSH", f"sh {write(tmp_path / 'busy', f'{drop}; . {tmp_path}/ssh')}")
     assert launch("true", {"a": 1}, fork=False, hosts=HOSTS) == {"a:0": None}
+
+
+def test_a_programs_own_entry_is_the_address_that_others_call():
+    """A chief passes it on to its parameter servers."""
+    lines = []
+    options = {"fork": False, "hosts": HOSTS, "output": lambda _, line, __: lines.append(json.loads(line)["cluster"])}
+    launch("printenv", {"chief": [2222], "ps": 1}, ["TF_CONFIG"], **options)
+    assert lines[0] == lines[1]

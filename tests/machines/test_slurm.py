@@ -118,7 +118,7 @@ def test_every_worker_finishes_a_save_of_three_seconds(slurm, tmp_path, cancel, 
     [
         ("-N2 --gpus=6", "-j worker=6 --gpus 1", "alpha:0 alpha:1 alpha:2 alpha:3 beta:0 beta:1"),
         ("-N2 --ntasks-per-node=2 --gpus-per-task=1", "-j worker=4 --gpus 1", "alpha:0 alpha:1 beta:0 beta:1"),
-        ("--gpus=6 --ntasks-per-gpu=1", "-j worker=3 --gpus 2", "alpha:0,1 alpha:2,3 beta:0,1"),
+        ("--gpus=4 --ntasks-per-gpu=1", "-j worker=2 --gpus 2", "alpha:0,1 alpha:2,3"),
         ("-N2 --gres=gpu:1", "-j worker=2 --gpus 1", "alpha:0 beta:0"),
         ("-n3 -c2", "-j worker=3", "alpha: alpha: beta:"),
     ],

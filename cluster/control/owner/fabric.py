@@ -17,6 +17,7 @@ from cluster.topology.job import LOOPBACK, Address
 
 _LISTEN_ATTEMPTS = 20
 _REFUSE_SECONDS = 0.2
+_NO_PORT = "the proxies found no port that is free on all hosts"
 
 
 class Fabric:
@@ -47,28 +48,38 @@ class Fabric:
 
     def reserve(self, site: Site, wanted: Address) -> tuple[int, str]:
         """The port for a server to listen on, and the address that the cluster advertises for it."""
-        in_front = self.is_proxied and not self._sites.remote
-        port = site.host.reserve(0 if in_front else wanted.port, self.is_exposed)
         if not self.is_proxied:
+            port = site.host.reserve(wanted.port, self.is_exposed)
             return port, f"{site.address if self._sites.remote else wanted.host}:{port}"
-        if in_front and wanted.port:
-            if not self._listen(LOOPBACK, wanted.port):
-                raise StartError(f"port {wanted.port} cannot be kept: it is in use")
-            return port, f"{LOOPBACK}:{wanted.port}"
-        # On the server's own port, the address also works where a program passes its own entry on to its peers.
-        return port, self.advertise(site, port, same_port=not in_front and not wanted.port)
+        if self._sites.remote:
+            return self._reserve_on_all_hosts(site)
+        port = site.host.reserve(0, False)
+        if not (front := self._listen(LOOPBACK, wanted.port)):
+            raise StartError(f"port {wanted.port} cannot be kept: it is in use")
+        return port, f"{LOOPBACK}:{front}"
 
-    def advertise(self, site: Site, port: int, same_port: bool = False) -> str:
+    def _reserve_on_all_hosts(self, site: Site) -> tuple[int, str]:
+        """A server listens on the port of its own entry, and a chief passes that entry on. So both ports are one."""
+        for _ in range(_LISTEN_ATTEMPTS):
+            if self._listen(host := self._front_host(site), port := site.host.reserve(0, False)):
+                return port, f"{host}:{port}"
+            site.host.release(port)
+        raise StartError(_NO_PORT)
+
+    def advertise(self, site: Site, port: int) -> str:
+        """For a client's server, which has its port already."""
         if not self.is_proxied:
             return f"{site.address}:{port}"
+        for _ in range(_LISTEN_ATTEMPTS):
+            if front := self._listen(host := self._front_host(site), 0):
+                return f"{host}:{front}"
+        raise StartError(_NO_PORT)
+
+    def _front_host(self, site: Site) -> str:
         # Every task is given one ClusterDef, so an address must be free on all hosts. A loopback host that stands
         # for one site of one cluster makes that all but certain.
         unique = "127." + ".".join(str(1 + secrets.randbelow(254)) for _ in range(3))
-        host = self._front_hosts.setdefault(site, unique) if self._sites.remote else LOOPBACK
-        for attempt in range(_LISTEN_ATTEMPTS):
-            if front := self._listen(host, port if same_port and not attempt else 0):
-                return f"{host}:{front}"
-        raise StartError("the proxies found no port that is free on all hosts")
+        return self._front_hosts.setdefault(site, unique) if self._sites.remote else LOOPBACK
 
     def _listen(self, host: str, port: int) -> int:
         home, *others = self._sites.with_proxies

@@ -26,23 +26,23 @@ def nodes(settings: list[HostConfig]) -> list[Reach]:
         raise ConfigError("this is not inside a Slurm allocation (SLURM_JOB_NODELIST is not set); use salloc or sbatch")
     addresses = dict(re.findall(r"NodeName=(\S+).*?NodeAddr=(\S+)", _scontrol("--oneliner", "show", "node", listed)))
     names, given = _names_in(listed), {host.name: host for host in settings}
-    cpus, gpus = _per_node("SLURM_JOB_CPUS_PER_NODE", names), _gpus_by_node()
-    shares = _per_node("SLURM_TASKS_PER_NODE", names) or cpus
+    shares = _per_node("SLURM_TASKS_PER_NODE", names) or _per_node("SLURM_JOB_CPUS_PER_NODE", names)
+    gpus = _gpus_by_node()
     reaches = []
     for name in names:
         own = given.get(name, HostConfig(name))
         host = HostConfig(name, own.python, own.address or addresses.get(name, name))
-        reaches.append(Reach(host, _srun(host, cpus.get(name), gpus.get(name)), shares.get(name, 1)))
+        reaches.append(Reach(host, _srun(host, gpus), shares.get(name, 1)))
     return reaches
 
 
-def _srun(host: HostConfig, cpus: int | None, gpus: int | None) -> list[str]:
+def _srun(host: HostConfig, gpus: dict[str, int]) -> list[str]:
     """The step shares the node with the job's other steps, and gets all that the job has there."""
     forget = [f"--unset={name}" for name in os.environ if _JOBS_REQUEST.fullmatch(name)]
     placement = ["--nodes=1", "--ntasks=1", f"--nodelist={host.name}", "--overlap", "--cpu-bind=none"]
-    if cpus:
-        placement.append(f"--cpus-per-task={cpus}")
-    placement.append(f"--gres=gpu:{gpus}" if gpus else "--gres=none")
+    if gpus:
+        # Only --gpus overrides a job's own --gpus, which the step inherits even without the variable.
+        placement.append(f"--gpus={gpus[host.name]}" if host.name in gpus else "--gres=none")
     return [
         "env",
         *forget,
