@@ -80,10 +80,15 @@ def may_save(process: psutil.Process) -> bool:
 
 def handles(process: psutil.Process, number: int) -> bool:
     """To block or ignore SIGTERM counts too: that is how a program waits for it, or protects a save under way."""
-    fields = ("SigCgt", "SigBlk", "SigIgn") if number == signal.SIGTERM else ("SigCgt",)
+    if number == signal.SIGTERM:
+        return _has(process, number, "SigCgt", "SigBlk", "SigIgn") and may_save(process)
+    # For a trap on EXIT, bash catches every fatal signal, and then dies of it all the same.
+    return _has(process, number, "SigCgt") and not (is_shell(process) and _has(process, signal.SIGSEGV, "SigCgt"))
+
+
+def _has(process: psutil.Process, number: int, *masks: str) -> bool:
     with contextlib.suppress(OSError), open(f"/proc/{process.pid}/status", errors="replace") as status:
-        masks = [int(line.split()[1], 16) for line in status if line.startswith(fields)]
-        return any(mask >> (number - 1) & 1 for mask in masks) and (number != signal.SIGTERM or may_save(process))
+        return any(int(line.split()[1], 16) >> (number - 1) & 1 for line in status if line.startswith(masks))
     return False
 
 

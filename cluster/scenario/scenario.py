@@ -107,7 +107,7 @@ class Scenario:
                 config = ClusterConfig.from_document(document).with_options(**options)
             if strict:
                 config.check_coherent()
-            steps = document.root.get("steps") or []
+            steps = [] if "steps" in config.passed_on and not cluster else document.root.get("steps") or []
             if not isinstance(steps, list):
                 raise ConfigError(f"wanted a list of steps, each beginning with '- '; got {describe(steps)}", "steps")
             entries = []

@@ -79,7 +79,7 @@ class Roles:
 
     def peers(self, task: TaskName, tasks: Collection[TaskName]) -> list[TaskName]:
         """The tasks in a program's TF_CONFIG, itself included."""
-        uses_strategy = task.job in (*_TRAINING_JOBS, _EVALUATOR) and any(other.job == "worker" for other in tasks)
+        uses_strategy = task.job in (*_TRAINING_JOBS, _EVALUATOR) and any(one.job in _REPLICA_JOBS for one in tasks)
 
         def is_listed(job: str) -> bool:
             if job in self.sidecars or self.is_data_service(job):

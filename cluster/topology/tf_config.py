@@ -10,7 +10,7 @@ from cluster.errors import ConfigError, unknown, within
 from cluster.topology.fields import convert, mapping
 from cluster.topology.names import TaskName
 
-_NOT_PASSED_ON = ("cluster", "steps", "$schema")
+_NOT_PASSED_ON = ("cluster", "$schema")
 
 
 def lists_addresses(section: object, config_keys: Collection[str]) -> bool:
@@ -35,6 +35,9 @@ def jobs_of(section: Mapping[str, Any]) -> dict[str, Any]:
 def beside_the_cluster(root: Mapping[str, Any]) -> dict[str, Any]:
     """What programs are to get as it is. Each one's own type and index take the place of those in `task`."""
     rest = {key: value for key, value in root.items() if key not in _NOT_PASSED_ON}
+    # A list is a scenario's steps; a number is the program's.
+    if isinstance(rest.get("steps"), list):
+        del rest["steps"]
     try:
         plain: dict[str, Any] = json.loads(json.dumps(rest))
     except (TypeError, ValueError) as error:

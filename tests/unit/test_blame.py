@@ -3,7 +3,7 @@ from itertools import permutations
 import pytest
 
 from cluster.control.owner.slot import Life
-from cluster.control.programs.blame import Setback, find_cause, looks_like_casualty
+from cluster.control.programs.blame import Setback, describe_failure, find_cause, looks_like_casualty
 from cluster.hosts.host import describe_exit
 from cluster.topology.state import TaskStatus
 
@@ -23,6 +23,8 @@ def failed(name, at, status=1, traceback="", **rest):
         (failed("a:0", 1, -9, LOST_A_PEER), False),
         (failed("a:0", 1, traceback=LOST_A_PEER, last_signal=15), False),
         (failed("a:0", 1, traceback="ValueError: bad"), False),
+        (failed("a:0", 1, traceback="concurrent.futures._base.CancelledError"), False),
+        (failed("a:0", 1, traceback='  File "a.py", line 1\n    check("UNAVAILABLE: ")\nKeyError: 1'), False),
     ],
 )
 def test_a_casualty_is_one_that_ended_itself_for_a_lost_peer(life, is_casualty):
@@ -42,3 +44,10 @@ def test_the_cause_is_the_first_that_failed_by_itself_in_whatever_order_they_are
     ]
     assert {find_cause(order).task.name for order in permutations(lives)} == {"a:1"}
     assert str(Setback.of(lives[1], lives)) == "a:1 raised KeyError: 1; casualties: a:0; failed by themselves too: a:2"
+
+
+@pytest.mark.parametrize(("later_lines", "error"), [(2, " (KeyError: 1)"), (50, "")])
+def test_a_wrappers_stdout_is_searched_but_not_for_an_error_that_was_survived(tmp_path, later_lines, error):
+    (out := tmp_path / "a.out").write_text("Traceback (most recent call last):\nKeyError: 1\n" + "more\n" * later_lines)
+    (log := tmp_path / "a.log").touch()
+    assert describe_failure(failed("a:0", 1, 3, own_logs=(str(out), str(log)))) == "exited with status 3" + error

@@ -54,6 +54,9 @@ class Regrouping(Protocol):
     def regroup(self, newcomers: Sequence[Slot]) -> None:
         """Start those again, and the newcomers."""
 
+    def stop(self, slots: Sequence[Slot]) -> None:
+        """End these, with the grace."""
+
 
 class Owner:
     def __init__(self, config: ClusterConfig, history: History, log_dir: str | None) -> None:
@@ -140,7 +143,9 @@ class Owner:
             self._check_room(1)
             slot = self._allot(self._numbering.next_task(job, self.store.state.clients))
             try:
-                self._revive_with_group(slot, "added", "restarted")
+                if self.launch:
+                    self.launch.disband(slot.name, "added")
+                self._revive_with_group(slot, "restarted")
             except BaseException:
                 self.end([slot])
                 self.supervisor.free(slot)
@@ -167,7 +172,7 @@ class Owner:
             slot = self._slot(task)
             if self.launch:
                 self.launch.disband(task, "removed")
-            self.end([slot])
+            self._stop(slot)
             try:
                 self.supervisor.free(slot)
             finally:
@@ -178,23 +183,28 @@ class Owner:
 
     def restart(self, task: TaskName) -> TaskStatus:
         with self.changing():
-            self.end([slot := self._slot(task)])
+            self._stop(slot := self._slot(task))
             self.revive([slot], "restarted")
             return slot.life.task
 
     def replace(self, task: TaskName) -> TaskStatus:
         with self.changing():
-            self.end([old := self._slot(task)])
+            old = self._slot(task)
+            if self.launch:
+                self.launch.disband(task, "replaced")
+            self._stop(old)
             # The new port is taken while the old one is still held, so that it really is another.
             new = self.supervisor.allot(task, old.job, Address())
             new.life, new.lives, new.next_attempt = old.life, old.lives, old.next_attempt
             self.supervisor.free(old)
-            self._revive_with_group(new, "replaced", "replaced")
+            self._revive_with_group(new, "replaced")
             return new.life.task
 
-    def _revive_with_group(self, slot: Slot, change: str, fate: str) -> None:
+    def _stop(self, slot: Slot) -> None:
+        (self.launch.stop if self.launch else self.end)([slot])
+
+    def _revive_with_group(self, slot: Slot, fate: str) -> None:
         if self.launch:
-            self.launch.disband(slot.name, change)
             self.launch.regroup([slot])
         else:
             self.revive([slot], fate)
@@ -206,6 +216,7 @@ class Owner:
             for life in alive:
                 # Afterwards it could not be told whether this is a failure of the program.
                 self.supervisor.look_for_serving(life)
+                life.was_terminated |= number == signal.SIGTERM
             if number == signal.SIGKILL:
                 self.supervisor.end(alive)
             elif not self.supervisor.signal(alive, number, _GENTLE_SIGNAL_SECONDS):

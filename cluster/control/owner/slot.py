@@ -39,6 +39,7 @@ class Life:
     finished_at: float | None = None
     returned: bytes | None = None
     is_preempted: bool = False
+    was_terminated: bool = False
     # None until it has been warned, and its host has said whether it handles SIGTERM.
     is_saving: bool | None = None
     unhandled_signals: list[int] = field(default_factory=list)

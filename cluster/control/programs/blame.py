@@ -17,11 +17,13 @@ from cluster.topology.fault_kind import FaultKind
 from cluster.topology.state import State
 
 _LOST_A_TASK = re.compile(
-    r"\b(Unavailable|Aborted|Cancelled|DeadlineExceeded)Error\b|\b(UNAVAILABLE|ABORTED): |[Cc]oordination service"
-    r"|Collective ops is aborted|\bPSUnavailableError\b"
+    r"\berrors_impl\.(Unavailable|Aborted|Cancelled|DeadlineExceeded)Error\b|\b(UNAVAILABLE|ABORTED): "
+    r"|[Cc]oordination service|Collective ops is aborted|\bPSUnavailableError\b"
 )
 # The peer of these may as well be a database.
 _LOST_A_CONNECTION = re.compile(r"\b(Connection(Reset|Refused)?|BrokenPipe)Error\b")
+# Lines of source, which may name an error without raising it.
+_FRAME = re.compile(r'^( +)File ".*\n(\1 +.*\n)*', re.MULTILINE)
 _LOG_LINES, _SEARCHED_LINES = 20, 400
 # TensorFlow takes 10 s to miss a peer, and more to say so.
 _RECENT_SECONDS = 30.0
@@ -46,36 +48,59 @@ def _last_words(life: Life) -> str:
     return life.traceback.rstrip() or logs.tail(life.own_logs[-1:], _LOG_LINES)
 
 
-def _lost_a_peer(words: str) -> bool:
-    return bool(_LOST_A_TASK.search(words) or _LOST_A_CONNECTION.search(words))
+def lost_a_peer(life: Life) -> bool:
+    return bool(_LOST_A_TASK.search(words := _evidence(life)) or _LOST_A_CONNECTION.search(words))
 
 
 def looks_like_casualty(life: Life) -> bool:
     """Judged by what it said, because the first exit seen need not be the cause."""
     status = life.task.exit_status
     by_own_hand = status is None or status > 0 or status == -signal.SIGABRT
-    return by_own_hand and not life.was_asked_to_end and _lost_a_peer(_evidence(life))
+    return by_own_hand and not life.was_asked_to_end and lost_a_peer(life)
 
 
 def _evidence(life: Life) -> str:
     """A command's traceback is only in its log, and so is the line that comes before an abort's stacks."""
     if life.traceback:
-        return life.traceback
+        return _FRAME.sub("", life.traceback)
     log = logs.tail(life.own_logs[-1:], _SEARCHED_LINES)
-    return "\n".join([_error_in_log(life, log) or "", *log.splitlines()[-5:]])
+    said = [error_text.fatal_error_in(log) if _has_aborted(life) else _traceback_in_logs(life), *log.splitlines()[-5:]]
+    return _FRAME.sub("", "\n".join(filter(None, said)))
 
 
-def _error_in_log(life: Life, log: str) -> str | None:
-    if life.task.exit_status in (-signal.SIGABRT, 128 + signal.SIGABRT):
-        return error_text.fatal_error_in(log)
-    return error_text.exception_in(log) if life.task.exit_status == 1 and error_text.has_traceback(log) else None
+def _has_aborted(life: Life) -> bool:
+    return life.task.exit_status in (-signal.SIGABRT, 128 + signal.SIGABRT)
+
+
+def _traceback_in_logs(life: Life) -> str:
+    """A wrapper may have sent stderr to stdout, and may exit with a status of its own."""
+    if not 0 < (life.task.exit_status or 0) < 128:
+        return ""
+    tails = (logs.tail([path], _SEARCHED_LINES) for path in reversed(life.own_logs))
+    return next(filter(None, map(error_text.closing_traceback, tails)), "")
+
+
+def _error_in_logs(life: Life) -> str | None:
+    if _has_aborted(life):
+        return error_text.fatal_error_in(logs.tail(life.own_logs[-1:], _SEARCHED_LINES))
+    return error_text.exception_in(_traceback_in_logs(life))
 
 
 def describe_failure(life: Life) -> str:
     if error := error_text.exception_in(life.traceback):
         return f"raised {error}"
-    error = None if life.was_asked_to_end else _error_in_log(life, logs.tail(life.own_logs[-1:], _SEARCHED_LINES))
+    error = None if life.was_asked_to_end else _error_in_logs(life)
     return f"{life.task.ending} ({error})" if error else life.task.ending
+
+
+def failure_in_grace(life: Life) -> str | None:
+    """An exit status says nothing here: programs that have saved exit with 0, 1, 42 or 143."""
+    if error_text.has_traceback(life.traceback):
+        return describe_failure(life)
+    if error := _error_in_logs(life):
+        return f"{life.task.ending} ({error})"
+    status = life.task.exit_status or 0
+    return life.task.ending if status < 0 and -status not in (signal.SIGTERM, signal.SIGKILL) else None
 
 
 def find_cause(failed: Sequence[Life]) -> Life:
@@ -85,7 +110,7 @@ def find_cause(failed: Sequence[Life]) -> Life:
 
 def findings(task: str, known: Circumstances) -> Iterator[Finding]:
     """Why `task` may have lost a peer, the likeliest first."""
-    peers, now = {life.task.name: life for life in known.peers}, time.monotonic()
+    peers, now = {str(life.task.name): life for life in known.peers}, time.monotonic()
     recent = [event for event in reversed(known.events) if time.time() - event.time < _RECENT_SECONDS]
     for name, life in peers.items():
         if life.is_over and life.was_asked_to_end and not life.finished_at:
@@ -99,10 +124,12 @@ def findings(task: str, known: Circumstances) -> Iterator[Finding]:
                 name, other = (here, there) if there == task else (there, here)
                 yield Finding(name, f"was cut off from {other}")
     for event in recent:
-        if isinstance(event, TaskEvent) and event.change == "killed" and event.task in peers:
-            yield Finding(
-                event.task, "was restarted alone", "MultiWorkerMirroredStrategy needs the whole group to restart."
-            )
+        if isinstance(event, TaskEvent) and event.change in ("killed", "survived") and event.task in peers:
+            if peers[event.task].finished_at and peers[event.task].was_terminated:
+                yield Finding(event.task, "had been stopped by SIGTERM")
+            elif event.change == "killed" and not peers[event.task].is_over:
+                advice = "MultiWorkerMirroredStrategy needs the whole group to restart."
+                yield Finding(event.task, "was restarted alone", advice)
     for name, life in peers.items():
         if life.resumed_at and now - life.resumed_at < _RECENT_SECONDS:
             yield Finding(name, "had been paused")
@@ -132,7 +159,7 @@ class Setback:
             task, ending = finding.task, f"{finding.what} when {task} {ending}"
             words = "\n\n".join(filter(None, [words, finding.advice]))
         others = [life for life in failed if life.task.name != task]
-        by_themselves = tuple(life.task.name for life in others if life.traceback and not _lost_a_peer(life.traceback))
+        by_themselves = tuple(life.task.name for life in others if life.traceback and not lost_a_peer(life))
         casualties = tuple(life.task.name for life in others if life.task.name not in by_themselves)
         return cls(task, ending, words, casualties, by_themselves)
 

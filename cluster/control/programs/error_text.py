@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 _MAX_LENGTH = 300
+_CLOSING_LINES = 20
 _TRACEBACK = re.compile(r"^(?:Traceback|  \+ Exception Group Traceback) \(most recent call last\):$", re.MULTILINE)
 _GROUP_MARGIN = re.compile(r"^ +(\| ?|\+-.*)", re.MULTILINE)
 _EXCEPTION = re.compile(r"^(?:[\w.<>]+\.)?([A-Za-z_]\w*)(?:: ?|$)", re.MULTILINE)
@@ -20,6 +21,15 @@ _FATAL = re.compile(r"^(?:F\d{4} |\S+ \S+: F )[^\]]*\] (.*)", re.MULTILINE)
 
 def has_traceback(text: str) -> bool:
     return bool(_TRACEBACK.search(text))
+
+
+def closing_traceback(log: str) -> str:
+    """The last one, unless the program went on after it. Only TensorFlow's own messages run to many lines."""
+    if not (starts := [found.start() for found in _TRACEBACK.finditer(log)]):
+        return ""
+    last = log[starts[-1] :]
+    lines = [line for line in last.splitlines() if line[:1].strip()]
+    return last if len(lines) <= _CLOSING_LINES or "errors_impl." in last else ""
 
 
 def exception_in(text: str) -> str | None:

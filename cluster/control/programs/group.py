@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 
 from cluster.control.owner.owner import Owner
 from cluster.control.owner.slot import Life, Slot
+from cluster.control.programs import blame
 from cluster.control.programs.launch_plan import LaunchPlan
 from cluster.errors import ConfigError, StartError
 from cluster.topology.names import TaskName
@@ -25,7 +26,9 @@ _ANSWER_SECONDS = 5.0
 class Group:
     """Its methods need the owner's lock. `due` has the tasks that are stopped, and are to start again."""
 
-    def __init__(self, owner: Owner, plan: LaunchPlan, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, owner: Owner, plan: LaunchPlan, say: Callable[[str], None], is_ending: Callable[[], bool]
+    ) -> None:
         self.due: set[TaskName] = set()
         self.started_at = time.monotonic()
         self.first_event = 0
@@ -35,6 +38,7 @@ class Group:
         self._plan = plan
         self._roles = plan.roles
         self._say = say
+        self._is_ending = is_ending
         self._journal = ""
 
     @property
@@ -100,15 +104,23 @@ class Group:
     def disband(self, task: TaskName, change: str) -> None:
         if change == "removed" and task == DISPATCHER and self._roles.data_workers:
             raise ConfigError(f"{task} cannot be removed while the program runs; kill or restart it")
+        if change == "removed" and self._working(self.slots) == [task]:
+            raise ConfigError(
+                f"{task} cannot be removed: no other task does the program's work. Stop the launch instead"
+            )
         # Refuses a new job that would have nothing to run, while nothing has been stopped yet.
         self._plan.work_for(task, False, self._journal)
         if self._roles.is_known_to_others(task.job):
             self._say(f"{task} is {change}, so the group starts again")
             self.stop_for_restart()
 
+    def _working(self, slots: Sequence[Slot]) -> list[TaskName]:
+        slots = [slot for slot in slots if self._roles.does_work(slot.name.job)]
+        return [slot.name for slot in slots if not self._supervisor.look_for_serving(slot.life)]
+
     def regroup(self, newcomers: Sequence[Slot] = ()) -> None:
         slots = [slot for slot in self.slots if slot.name in self.due or slot in newcomers]
-        if slots and any(self._roles.does_work(slot.name.job) for slot in self.slots):
+        if slots and not self._is_ending():
             # One may have been restarted by hand meanwhile.
             self._owner.end(slots)
             self._cast(slots)
@@ -120,7 +132,7 @@ class Group:
         lives = [slot.life for slot in slots if not slot.life.is_over and self._is_users(slot.life)]
         # One that is failing is on its way out already.
         failing, warned = [life for life in lives if life.failed_at], [life for life in lives if not life.failed_at]
-        began = time.monotonic()
+        began, has_failed = time.monotonic(), any(slot.life.failed_at for slot in slots)
 
         def wait(is_through: Callable[[Life], object], among: Sequence[Life], seconds: float) -> None:
             self._owner.store.wait_for(
@@ -143,6 +155,10 @@ class Group:
             )
             self._say(f"SIGKILL for {late}: {reason}")
         self._owner.end(slots)
+        for life in warned:
+            # After a failure, that a peer is lost is no news.
+            if (failure := blame.failure_in_grace(life)) and not (has_failed and blame.lost_a_peer(life)):
+                self._say(f"{life.task.name} {failure} after SIGTERM, so it may not have saved")
 
     def pass_on(self, number: int) -> list[Life]:
         """Returns the programs that were told."""

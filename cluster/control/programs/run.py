@@ -13,7 +13,7 @@ from typing import Any
 
 from cluster.control import logs
 from cluster.control.owner.owner import Owner
-from cluster.control.owner.slot import Life
+from cluster.control.owner.slot import Life, Serving
 from cluster.control.programs import blame
 from cluster.control.programs.group import Group
 from cluster.control.programs.launch_plan import LaunchPlan, Restart
@@ -54,8 +54,8 @@ class Run:
         self._signals = collections.deque[int]()
         self._ended = threading.Event()
         self._relay: SignalRelay | None = None
-        self._group = Group(owner, plan, self._say)
-        self._servers = ServerWatch(owner.supervisor)
+        self._group = Group(owner, plan, self._say, self._is_ending)
+        self._servers = ServerWatch(owner.supervisor, self._say)
         self._quick_failures = 0
         self._restart_at = 0.0
         with owner.changing():
@@ -122,6 +122,9 @@ class Run:
     def _lives(self) -> list[Life]:
         return [slot.life for slot in self._group.slots]
 
+    def _is_ending(self) -> bool:
+        return signal.SIGTERM in self._signals.copy() or any(life.is_preempted for life in self._lives())
+
     def _supervise(self) -> None:
         try:
             with self._owner.changing():
@@ -170,6 +173,8 @@ class Run:
         # One may have failed while the others were looked at.
         if self._failed():
             return False
+        if idle := [life.task.name for life in working if not life.is_over and life.serving is Serving.PROBABLY]:
+            self._say(f"stopping {', '.join(idle)}: idle beside a server, with all other work finished")
         self._returned = {life.task.name: life.returned for life in working if life.task.exit_status == 0}
         # A program may well ignore a failed write.
         if full := next((path for life in finished for path in life.own_logs if logs.has_no_room(path)), None):

@@ -61,12 +61,21 @@ class Families:
         elif time.monotonic() - self._heard_at.get(number, -math.inf) > _ECHO_SECONDS and not family.pass_on(number):
             self._tell(life, "unhandled", number)
 
-    def signal(self, life: int, number: int) -> None:
-        """The first process and its group have had it already, if that is still there."""
-        if family := self._families.get(life):
-            family.is_killed |= number == signal.SIGKILL
-            if family.exit_status is not None:
-                processes.send(family.members, number)
+    def signal(self, life: int, number: int) -> bool:
+        """Returns whether it has gone to handlers, so that the process group, wrappers and all, need not get it."""
+        if not (family := self._families.get(life)):
+            return False
+        if number in (signal.SIGUSR1, signal.SIGUSR2):
+            self._survey()
+            if family.pass_on(number):
+                return True
+        family.is_killed |= number == signal.SIGKILL
+        if family.exit_status is not None:
+            processes.send(family.members, number)
+        return False
+
+    def is_our_pause(self, life: int) -> bool:
+        return self._families[life].has_held_shells
 
     def watch(self) -> None:
         if not self.needs_watching:

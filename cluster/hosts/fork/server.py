@@ -94,10 +94,9 @@ class _ForkServer:
             case "fork", int(life), _:
                 return self._fork(life, descriptors)
             case "signal", int(life), number:
-                for pid in [pid for pid, known in self._lives.items() if known == life]:
-                    self._signal(pid, number)
-                if self._families:
-                    self._families.signal(life, number)
+                if not (self._families and self._families.signal(life, number)):
+                    for pid in [pid for pid, known in self._lives.items() if known == life]:
+                        self._signal(pid, number)
             case "warn", int(life), number if self._families:
                 self._families.warn(life, number)
             case "scratch", str(folder), in_use:
@@ -164,7 +163,8 @@ class _ForkServer:
             if pid not in self._lives:
                 continue
             if os.WIFSTOPPED(status) or os.WIFCONTINUED(status):
-                self._tell(self._lives[pid], "paused" if os.WIFSTOPPED(status) else "resumed", None)
+                if not (self._families and self._families.is_our_pause(self._lives[pid])):
+                    self._tell(self._lives[pid], "paused" if os.WIFSTOPPED(status) else "resumed", None)
             elif self._families:
                 self._families.on_exit(self._lives.pop(pid), os.waitstatus_to_exitcode(status))
             else:

@@ -79,8 +79,29 @@ def _show_serving(join: Callable[[object], None], server: object) -> None:
         for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
             if signal.getsignal(number) == signal.SIG_DFL:
                 signal.signal(number, lambda *_: None)
-    with open(os.memfd_create(SERVES if is_main else THREAD_SERVES)):
-        join(server)
+    if is_main:
+        with open(os.memfd_create(SERVES)):
+            return join(server)
+    threading.Thread(target=_show_thread_serving, args=(threading.current_thread(),), daemon=True).start()
+    join(server)
+
+
+def _show_thread_serving(joiner: Any) -> None:
+    """Only while the main thread has ended or waits for a thread. If it sleeps or reads, it may have work left."""
+    import threading
+    import time
+
+    def main_waits() -> bool:
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        waits = ("join", "_shutdown", "_wait_for_tstate_lock")
+        return not frame or (frame.f_code.co_filename == threading.__file__ and frame.f_code.co_name in waits)
+
+    while joiner.is_alive():
+        time.sleep(0.2)
+        if main_waits():
+            with open(os.memfd_create(THREAD_SERVES)):
+                while joiner.is_alive() and main_waits():
+                    time.sleep(0.2)
 
 
 def _keep_sigterm_handler(enable: Callable[..., None], *arguments: object) -> None:

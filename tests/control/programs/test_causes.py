@@ -1,6 +1,7 @@
 """The first line of a failure names its real cause, and the logs can be read afterwards."""
 
 import os
+import signal
 import sys
 import time
 
@@ -48,6 +49,18 @@ def test_a_fault_that_the_owner_knows_of(start, fault, cause):
     running.wait_for_log("worker:1", "step 2")
     fault(running)
     assert cause in headline(run)
+
+
+def test_a_peer_that_saved_and_left_on_sigterm(start):
+    def leave_on_sigterm():
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        all_reduce([10**6] * 2)
+
+    running = start({"worker": 2})
+    run = running.launch(leave_on_sigterm, output=None)
+    running.wait_for_log("worker:1", "step 2")
+    running.kill("worker:1", "TERM")
+    assert headline(run).startswith("worker:1 had been stopped by SIGTERM when worker:0 ")
 
 
 def test_a_timeout_names_a_paused_task(start):

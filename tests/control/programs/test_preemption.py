@@ -171,3 +171,45 @@ def test_attempts_that_fail_at_once_back_off(start):
     assert starts[-1] - starts[-2] >= 1
     assert running.logs("worker:0").splitlines()[-3:] == ["0", "1", "2"]
     assert [backoff_seconds(count) for count in (0, 1, 2, 3, 4, 7, 10**6)] == [0, 0, 1, 2, 4, 30, 30]
+
+
+def test_a_trap_on_exit_neither_dies_of_a_user_signal_nor_cleans_up_under_the_save(tmp_path):
+    wrapper = ["bash", "-c", f"trap 'echo cleaned' EXIT; {PYTHON} save.py 0.4; echo went on"]
+    for number, words in {signal.SIGUSR1: ["saved", "on", "cleaned"], signal.SIGTERM: ["saved", "cleaned"]}.items():
+        with launched(tmp_path, *wrapper) as (owner, outcome):
+            owner.send_signal(number)
+            lines = outcome()[0].splitlines()
+        assert [line.split()[-1] for line in lines if line.startswith("[worker:0]")] == words
+        assert "paused" not in str(lines)
+
+
+@pytest.mark.parametrize("on_sigterm", ["(time.sleep(0.1), child.terminate())", "None"], ids=["forwards", "does-not"])
+def test_a_handler_below_another_gets_sigterm_once(on_sigterm, tmp_path):
+    parent = f"""
+import signal, subprocess, sys, time
+signal.signal(signal.SIGTERM, lambda *_: {on_sigterm})
+child = subprocess.Popen([sys.executable, "save.py", "0.8", "default"])
+child.wait()
+"""
+    with launched(tmp_path, PYTHON, "-c", parent) as (owner, outcome):
+        owner.terminate()
+        assert (outcome()[0].count("] saved"), signals_seen(tmp_path)) == (2, ["15 "] * 2)
+
+
+@pytest.mark.parametrize("program", [["save.py"], [PYTHON, "save.py"]], ids=["script", "command"])
+def test_a_save_that_fails_is_said(program, tmp_path):
+    with launched(tmp_path, *program, "never") as (owner, outcome):
+        owner.terminate()
+        [said] = [line for line in outcome()[0].splitlines() if "worker:1" in line and "may not have saved" in line]
+    assert "ValueError: could not convert string to float" in said
+
+
+def test_kill_with_a_user_signal_spares_a_wrapper_too(start, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "save.py", SAVE)
+    running = start({"worker": 1})
+    run = running.launch("sh", ["-c", f"{PYTHON} save.py 0; echo went on"], fork=False, output=None)
+    running.wait_for_log("worker:0", "ready")
+    running.kill("worker", "USR1")
+    run.wait()
+    assert running.logs("worker:0").endswith("saved\nwent on")

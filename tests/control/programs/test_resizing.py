@@ -2,6 +2,7 @@
 
 import json
 import os
+import threading
 import time
 
 import pytest
@@ -67,3 +68,35 @@ def test_a_resize_lets_the_group_save_and_leaves_sidecars_alone(start, tmp_path)
     running.remove("worker:1")
     assert eventually(lambda: sorted(lines[2:]) == ["worker:0 saved", "worker:0 size 1", "worker:1 saved"])
     assert board.state == "running" and not run.is_finished
+
+
+SAVES = ["-c", "trap 'echo saving; sleep 1; echo saved; exit' TERM; echo attempt $TFCLUSTER_ATTEMPT; sleep 300"]
+
+
+@pytest.mark.parametrize("verb", ["replace", "restart"])
+def test_the_task_that_makes_way_gets_its_grace_too(start, verb):
+    running = start({"worker": 1})
+    running.launch("sh", SAVES, fork=False, output=None)
+    running.wait_for_log("worker:0", "attempt 0")
+    getattr(running, verb)("worker:0")
+    running.wait_for_log("worker:0", "attempt 1")
+    assert "saved" in running.logs("worker:0")
+
+
+def test_the_last_task_that_works_cannot_be_removed(start):
+    running = start({"chief": 1, "ps": 1})
+    run = running.launch("sleep", [300], fork=False, serve="ps", output=None)
+    with pytest.raises(ConfigError, match="no other task does the program's work"):
+        running.remove("chief:0")
+    assert running.tasks["chief:0"].state == "running" and not run.is_finished
+
+
+def test_a_stop_during_a_resize_starts_no_new_attempt(start):
+    running = start({"worker": 1})
+    run = running.launch("sh", SAVES, fork=False, output=None)
+    running.wait_for_log("worker:0", "attempt 0")
+    stopper = threading.Thread(target=lambda: (running.wait_for_log("worker:0", "saving"), run.stop()))
+    stopper.start()
+    running.add("worker")
+    stopper.join()
+    assert [event.change for event in running.events if getattr(event, "task", "") == "worker:1"] == []

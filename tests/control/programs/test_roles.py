@@ -59,7 +59,7 @@ def test_only_a_launch_runs_a_jobs_program(start, tmp_path):
 
 
 def test_variables_and_the_rest_of_a_tf_config_reach_programs(start, tmp_path):
-    rest = {"environment": "cloud", "job": {"rate": 1e-3, "on": True, "id": "7", "none": None}, "new_key": [1]}
+    rest = {"environment": "cloud", "job": {"rate": 1e-3, "on": True, "id": "7", "none": None}, "steps": 9}
     given = {"cluster": {"worker": ["auto"] * 2, "chief": ["auto"]}, "task": {"type": "chief", "index": 0, "trial": 3}}
     running = start(write(tmp_path / "tf_config.json", json.dumps(given | rest)))
     running.launch(sys.executable, SHOW, fork=False, output=None).wait()
@@ -70,6 +70,7 @@ def test_variables_and_the_rest_of_a_tf_config_reach_programs(start, tmp_path):
 
 
 def test_other_jobs_do_not_disturb_mirrored_training(start):
+    assert start({"chief": 1, "logger": 1}).launch(count_replicas).wait() == {"chief:0": 1, "logger:0": None}
     returned = start({"worker": 1, "chief": 1, "evaluator": 1, "logger": 1}).launch(count_replicas, output=None).wait()
     assert returned == {"worker:0": 2, "chief:0": 2, "evaluator:0": None, "logger:0": None}
 
@@ -120,6 +121,22 @@ if me.task_type != "chief":
 def test_servers_that_sleep_or_join_on_a_thread_are_not_waited_for(start, tmp_path):
     running = start({"chief": 1, "worker": 1, "ps": 1, "helper": 1})
     assert list(running.launch(write(tmp_path / "job.py", SERVE_SOMEHOW), output=None).wait(60)) == ["chief:0"]
+
+
+def test_a_main_thread_that_waits_beside_a_joining_one_is_waited_for(start):
+    def work():
+        import threading
+
+        import tensorflow as tf
+
+        me = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+        if me.task_id:
+            server = tf.distribute.Server(me.cluster_spec(), me.task_type, me.task_id, "grpc")
+            threading.Thread(target=server.join, daemon=True).start()
+            time.sleep(3)
+        return me.task_id
+
+    assert start({"worker": 2}).launch(work, output=None).wait() == {"worker:0": 0, "worker:1": 1}
 
 
 def test_a_task_that_works_beside_its_server_is_waited_for(start):
