@@ -1,13 +1,15 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+KERAS_oldest := 3.12.0
+KERAS_newest := 3.16.*
 HOST_PACKAGES := iproute2 munge openssh-client openssh-server openssl slurm-wlm
 QUICK_TESTS := tests/client/test_blocked_ops.py tests/client/test_client.py tests/faults/test_network_faults.py \
   tests/network tests/scenario/test_scenarios.py tests/test_plugin.py
 PRINT_LOWEST := import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
   print(*project["dependencies"], *project["optional-dependencies"]["test"], sep="\n")
 
-.PHONY: demo test test-slow test-lowest test-hosts host-packages lint bench
+.PHONY: demo test test-slow test-keras test-lowest test-hosts host-packages lint bench
 
 demo: $(VENV)/installed
 	$(BIN)/tfcluster run configs/tour.yaml
@@ -17,6 +19,13 @@ test: $(VENV)/installed-dev
 
 test-slow: $(VENV)/installed-dev
 	$(BIN)/pytest -q -n 2 -m slow
+
+test-keras: $(VENV)/installed-dev $(VENV)/keras-oldest $(VENV)/keras-newest
+	PYTHONPATH=$(abspath $(VENV))/keras-newest $(BIN)/pytest -q -n 2 --dist loadfile -m keras tests/keras
+	PYTHONPATH=$(abspath $(VENV))/keras-oldest $(BIN)/pytest -q -n 2 --dist loadfile -m keras tests/keras
+
+$(VENV)/keras-%: | $(BIN)/python
+	$(BIN)/pip install --quiet --no-deps --target $@ 'keras==$(KERAS_$*)'
 
 test-lowest: $(VENV)/lowest/installed
 	$(VENV)/lowest/bin/pytest -q -n 2 --dist loadfile $(QUICK_TESTS)

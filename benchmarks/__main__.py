@@ -10,6 +10,7 @@ from benchmarks.measure import ROOT
 SUITES = {
     "start": commands.whole_command,
     "launch": commands.launch,
+    "keras": commands.keras_fit,
     "light": commands.light_commands,
     "scenario": commands.long_scenario,
     "fixture": calls.fresh_cluster,

@@ -45,6 +45,19 @@ def launch():
     yield from rows("Mirrored training on 4 workers: `tfcluster launch`", medians)
 
 
+def keras_fit():
+    def step(*arguments, legacy=0):
+        script = ROOT / "benchmarks/contenders/keras_step.py"
+        words = [*TFCLUSTER, "launch", "-j", "worker=2", "-e", f"TF_USE_LEGACY_KERAS={legacy}", script, *arguments]
+        return lambda: float(subprocess.run(words, check=True, capture_output=True, timeout=300).stdout.split()[-1])
+
+    for kind, model in {"plain": "a CNN", "normalized": "a CNN with BatchNormalization"}.items():
+        contenders = {OURS: step("fit", kind), "A hand-written loop": step("loop", kind)}
+        if importlib.util.find_spec("tf_keras"):
+            contenders["tf_keras"] = step("fit", kind, legacy=1)
+        yield from rows(f"A `fit` step of {model}, on 2 workers", alternate(contenders, 3))
+
+
 def light_commands():
     name = ["--name", f"benchmark-{os.getpid()}"]
     subprocess.run([*TFCLUSTER, "up", "--detach", "-j", "worker=4", *name], check=True, capture_output=True)

@@ -77,6 +77,9 @@ def _follow(cluster: Cluster, run: Run, feed: Feed) -> None:
 @click.option("-m", "module", is_flag=True, help="SCRIPT is a module, as in python -m.")
 @click.option("-e", "--env", multiple=True, metavar="NAME=VALUE", help="Set a variable for the program. Repeatable.")
 @click.option("--no-fork", is_flag=True, help="Load TensorFlow in each task, and allow any command as SCRIPT.")
+@click.option(
+    "--no-keras-fixes", "keras_fixes", flag_value=False, default=True, help="Leave Keras 3 as it is under a strategy."
+)
 @click.option("--max-restarts", type=click.IntRange(0), default=0, metavar="N", help="Restart after up to N failures.")
 @click.option(
     "--restart", default="group", metavar="WHAT", help="group (the default) or task: what a failure restarts."

@@ -29,6 +29,7 @@ class Launch(_WaitingStep, frozen=True):
     serve: list[str] = []
     sidecar: list[str] = []
     data_service: int = 0
+    keras_fixes: bool = True
     gpus: int | None = None
     max_restarts: int = 0
     restart: Restart = Restart.GROUP
@@ -47,6 +48,7 @@ class Launch(_WaitingStep, frozen=True):
             "kwargs": None,
             "module": bool(self.module),
             "fork": not self.command,
+            "keras_fixes": self.keras_fixes,
             "serve": self.serve,
             "sidecar": self.sidecar,
             "data_service": self.data_service,

@@ -24,6 +24,7 @@ import cloudpickle
 
 from cluster.control.programs.output import Output
 from cluster.errors import ConfigError, within
+from cluster.hosts.site.sitecustomize import KERAS_FIXES
 from cluster.hosts.work.data_service import DataServer
 from cluster.hosts.work.kind import Preload, Work
 from cluster.hosts.work.program import Program
@@ -69,6 +70,7 @@ class LaunchPlan:
         kwargs: Mapping[str, Any] | None,
         module: bool,
         fork: bool,
+        keras_fixes: bool,
         serve: Sequence[str] | str,
         sidecar: Sequence[str] | str,
         data_service: int,
@@ -92,6 +94,8 @@ class LaunchPlan:
         if not any(map(roles.does_work, config.jobs)):
             raise ConfigError("every job is served or a side-car, so no task is left to run the program", "serve")
         variables = check_environment(convert(env or {}, dict[str, str]))
+        if not keras_fixes:
+            variables = {**variables, KERAS_FIXES: "0"}
         is_local = not (config.hosts or config.slurm)
         default = None
         if callable(program):

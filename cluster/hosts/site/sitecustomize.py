@@ -16,25 +16,27 @@ if TYPE_CHECKING:
 
 GUARD_COMMAND = "TFCLUSTER_GUARD"
 GPUS = "TFCLUSTER_GPUS"
+KERAS_FIXES = "TFCLUSTER_KERAS_FIXES"
 # A process shows each of these as the name of an open file. So its host sees it whatever wrappers lie between the two,
 # and like a signal handler it lasts through fork and ends at exec.
 SERVES, THREAD_SERVES, SWALLOWS_SIGTERM = "tfcluster-serves", "tfcluster-thread-serves", "tfcluster-swallows-sigterm"
 _kept_for_life: list[object] = []
 
 
-def after_tensorflow_loads(callback: Callable[[], None]) -> None:
-    if "tensorflow" in sys.modules:
+def after_import(module: str, callback: Callable[[], None]) -> None:
+    if module in sys.modules:
         callback()
     else:
-        sys.meta_path.insert(0, _ImportHook(callback))
+        sys.meta_path.insert(0, _ImportHook(module, callback))
 
 
 class _ImportHook:
-    def __init__(self, callback: Callable[[], None]) -> None:
+    def __init__(self, module: str, callback: Callable[[], None]) -> None:
+        self._module = module
         self._callback = callback
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != "tensorflow":
+        if name != self._module:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
@@ -62,11 +64,14 @@ def adapt_tensorflow() -> None:
             _wrap(server, "join", _show_serving)
         _wrap(bindings, "TFE_EnableCollectiveOps", _keep_sigterm_handler)
         _wrap(bindings, "TF_ListPhysicalDevices", _insist_on_gpus)
+    if os.environ.get(KERAS_FIXES) != "0":
+        for strategy in ("MultiWorkerMirroredStrategy", "ParameterServerStrategy"):
+            _wrap(getattr(sys.modules["tensorflow"].distribute, strategy), "__init__", _fix_keras_too)
 
 
 def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
     original = getattr(owner, name)
-    setattr(owner, name, lambda *arguments: wrapper(original, *arguments))
+    setattr(owner, name, lambda *arguments, **keywords: wrapper(original, *arguments, **keywords))
 
 
 def _show_serving(join: Callable[[object], None], server: object) -> None:
@@ -141,6 +146,22 @@ def _insist_on_gpus(list_devices: Callable[[], list[bytes]]) -> list[bytes]:
     return devices
 
 
+def _fix_keras_too(make: Callable[..., None], strategy: Any, *arguments: object, **keywords: object) -> None:
+    make(strategy, *arguments, **keywords)
+    if strategy.extended._num_workers > 1 or hasattr(strategy.extended, "_num_ps"):
+        after_import("keras", _enable_keras_fixes)
+
+
+def _enable_keras_fixes() -> None:
+    import importlib.util
+
+    path = os.path.normpath(os.path.join(__file__, "../../../keras/__init__.py"))
+    spec: Any = importlib.util.spec_from_file_location("_tfcluster_keras", path)
+    if spec.name not in sys.modules:
+        spec.loader.exec_module(sys.modules.setdefault(spec.name, importlib.util.module_from_spec(spec)))
+        sys.modules[spec.name].enable()
+
+
 def _pick_guarded_port(command: str) -> int:
     import json
     import socket
@@ -179,5 +200,5 @@ def _step_aside() -> None:
 
 
 if __name__ == "sitecustomize":
-    after_tensorflow_loads(adapt_tensorflow)
+    after_import("tensorflow", adapt_tensorflow)
     _step_aside()

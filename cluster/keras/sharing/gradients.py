@@ -1,0 +1,68 @@
+"""Gives a tape's gradients as they are on one process, so that clipping and all else in an optimizer is right."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from .rows import Shares
+
+
+def gradients(shares: Shares, compute: Callable[..., Any], target: Any, sources: Any, given: Any) -> Any:
+    """`compute` takes the targets and the gradients to start from."""
+    targets = tf.nest.flatten(target)
+    starts = [None] * len(targets) if given is None else tf.nest.flatten(given)
+    found = compute(targets, [_start(shares, *pair) for pair in zip(targets, starts, strict=True)])
+    results, terms = tf.nest.flatten(found), {}
+    for index, (source, gradient) in enumerate(zip(tf.nest.flatten(sources), results, strict=True)):
+        if gradient is None:
+            continue
+        if split := shares.split_of(source):
+            results[index] = shares.mark(tf.identity(tf.convert_to_tensor(gradient)), split)
+            results[index].set_shape(source.shape)
+        elif isinstance(gradient, tf.IndexedSlices):
+            results[index] = _sum_slices(shares, gradient)
+        else:
+            terms[index] = gradient
+    for _, group in itertools.groupby(sorted(terms, key=lambda i: terms[i].dtype.name), lambda i: terms[i].dtype):
+        indices = list(group)
+        for index, total in zip(indices, _sum_together(shares, [terms[i] for i in indices]), strict=True):
+            results[index] = total
+    # An outer tape sees rows in what this one has computed.
+    shares.note_rows_in_use()
+    return tf.nest.pack_sequence_as(found, results)
+
+
+def _start(shares: Shares, target: Any, given: Any) -> Any:
+    if split := shares.split_of(target):
+        return tf.ones_like(target) if given is None else shares.own(tf.convert_to_tensor(given), split)
+    if target is None or not tf.as_dtype(target.dtype).is_floating:
+        return given
+    return (tf.ones_like(target) if given is None else shares.whole(tf.convert_to_tensor(given))) / shares.team.size
+
+
+def _sum_together(shares: Shares, terms: Sequence[Any]) -> list[Any]:
+    """In one exchange, since each costs as much as many thousands of values do."""
+    total = shares.sum(tf.concat([tf.reshape(term, [-1]) for term in terms], 0))
+    parts = tf.split(total, tf.stack([tf.size(term) for term in terms]))
+    return [
+        tf.ensure_shape(tf.reshape(part, tf.shape(term)), term.shape) for part, term in zip(parts, terms, strict=True)
+    ]
+
+
+def _sum_slices(shares: Shares, gradient: Any) -> Any:
+    """An optimizer squares and clips slices one by one, so they must be the very slices of one process."""
+    if _comes_from_rows(shares, gradient.indices):
+        shares.exchanges += 1
+        return shares.team.sum(gradient)
+    return tf.IndexedSlices(shares.sum(gradient.values), gradient.indices, gradient.dense_shape)
+
+
+def _comes_from_rows(shares: Shares, indices: Any) -> bool:
+    """A lookup's gradient has its indices, flattened. Those of several lookups are joined, and a loop's are unknown."""
+    if indices.op.type == "Reshape":
+        return bool(shares.split_of(indices.op.inputs[0]))
+    return indices.op.type != "ConcatV2" or any(_comes_from_rows(shares, one) for one in indices.op.inputs[:-1])
