@@ -9,7 +9,7 @@ QUICK_TESTS := tests/client/test_blocked_ops.py tests/client/test_client.py test
 PRINT_LOWEST := import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
   print(*project["dependencies"], *project["optional-dependencies"]["test"], sep="\n")
 
-.PHONY: demo test test-slow test-keras test-lowest test-hosts host-packages lint bench
+.PHONY: demo test test-slow test-keras test-browser test-lowest test-hosts host-packages lint bench
 
 demo: $(VENV)/installed
 	$(BIN)/tfcluster run configs/tour.yaml
@@ -26,6 +26,10 @@ test-keras: $(VENV)/installed-dev $(VENV)/keras-oldest $(VENV)/keras-newest
 
 $(VENV)/keras-%: | $(BIN)/python
 	$(BIN)/pip install --quiet --no-deps --target $@ 'keras==$(KERAS_$*)'
+
+test-browser: $(VENV)/installed-dev
+	command -v chromium || { apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install --yes chromium; }
+	$(BIN)/pytest -q -m browser tests/report
 
 test-lowest: $(VENV)/lowest/installed
 	$(VENV)/lowest/bin/pytest -q -n 2 --dist loadfile $(QUICK_TESTS)

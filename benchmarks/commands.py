@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from benchmarks.contenders.whole import MATRIX, SQUARE
@@ -56,6 +57,23 @@ def keras_fit():
         if importlib.util.find_spec("tf_keras"):
             contenders["tf_keras"] = step("fit", kind, legacy=1)
         yield from rows(f"A `fit` step of {model}, on 2 workers", alternate(contenders, 3))
+
+
+def watching():
+    """Step times vary by more than all of this costs, so it counts the CPU time that the training does not get."""
+    import psutil
+
+    words = [*TFCLUSTER, "launch", "-j", "worker=2", ROOT / "benchmarks/contenders/keras_step.py", "bar", "plain"]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as launch:
+        launch.stdout.readline()
+        family = [psutil.Process(launch.pid), *psutil.Process(launch.pid).children(recursive=True)]
+        before = [sum(process.cpu_times()[:2]) for process in family]
+        time.sleep(40)
+        used = sorted(sum(process.cpu_times()[:2]) - start for process, start in zip(family, before, strict=True))
+        launch.terminate()
+    ours, training = sum(used[:-2]), sum(used[-2:])
+    work = "CPU time of the launcher and its helpers, in 40 s of `fit` with a progress bar"
+    yield work, show(ours), "Of the 2 workers", show(training), f"+{ours / training:.2%}"
 
 
 def light_commands():

@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 _logger = logging.getLogger(__name__)
 
@@ -18,13 +19,15 @@ class Event:
 @dataclass(frozen=True, kw_only=True)
 class TaskEvent(Event):
     """`change` is started, paused, resumed, removed, killed (on request), survived (a kill), finished (a program),
-    died, or blamed (for a restart).
+    died, or blamed (for a restart). A program has an `attempt`, and once it has ended the last of its `output`.
     """
 
     task: str
     change: str
     detail: str = ""
     log_tail: str = ""
+    attempt: int | None = None
+    output: str = field(default="", repr=False)
 
     def __str__(self) -> str:
         return f"{self.task} {self.change}" + (f": {self.detail}" if self.detail else "")
@@ -93,9 +96,60 @@ class ScenarioFinished(Event):
     error: str | None = None
 
 
+class Call(NamedTuple):
+    """One RPC. `tensor_bytes` is the size of the tensor that it fetched, if it was a transfer."""
+
+    caller: str
+    callee: str
+    method: str
+    status: str
+    began: float
+    ended: float
+    sent: int
+    received: int
+    tensor_bytes: int | None = None
+
+    @property
+    def is_transfer(self) -> bool:
+        """TensorFlow moves a tensor by having its receiver ask for it. RecvBuf is a collective's."""
+        return self.method in ("RecvTensor", "RecvBuf")
+
+    @property
+    def bytes(self) -> int:
+        return self.sent + self.received if self.tensor_bytes is None else self.tensor_bytes
+
+
+class Calls(NamedTuple):
+    """`dropped` counts those that came faster than they were taken."""
+
+    calls: list[Call]
+    dropped: int
+
+
+class Traffic(NamedTuple):
+    """From one task to another. A transfer counts as a call in the direction of its tensor, not of its request."""
+
+    bytes: int = 0
+    calls: int = 0
+
+    def plus(self, size: int, calls: int) -> Traffic:
+        return Traffic(self.bytes + size, self.calls + calls)
+
+
+def add_to_links(links: dict[tuple[str, str], Traffic], call: Call) -> None:
+    for link, size, count in (
+        ((call.caller, call.callee), call.sent, not call.is_transfer),
+        ((call.callee, call.caller), call.received, call.is_transfer),
+    ):
+        links[link] = links.get(link, Traffic()).plus(size, count)
+
+
 class History:
+    """Calls are too many to keep, so they only pass through the `tracers`."""
+
     def __init__(self, *listeners: Callable[[Event], None]) -> None:
         self.events: list[Event] = []
+        self.tracers: list[Callable[[Calls], None]] = []
         self._listeners = listeners
         self._unseen_error: Exception | None = None
 

@@ -37,7 +37,9 @@ def step(images, labels):
     return loss
 
 
-if way == "fit":
+if way == "bar":
+    model.fit(dataset, steps_per_epoch=10**6, shuffle=False)
+elif way == "fit":
     clock = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_, **_logs: ends.append(time.perf_counter()))
     model.fit(dataset, steps_per_epoch=STEPS, callbacks=[clock], shuffle=False, verbose=0)
 else:

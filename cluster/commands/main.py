@@ -27,7 +27,8 @@ _REPEAT_SECONDS = 0.05
 _SECTIONS = {
     "Scenarios": {"run": "scenarios", "check": "scenarios", "chaos": "scenarios", "schema": "scenarios"},
     "Programs": {"launch": "programs", "exec": "programs"},
-    "Clusters": {"up": "up", "ls": "running", "ps": "running", "logs": "running", "down": "running"},
+    "Clusters": {"up": "up", "ls": "running", "down": "running"},
+    "Looking inside": {"ps": "watching", "top": "watching", "stack": "watching", "logs": "running"},
     # Any other name is looked for among the verbs, which come from the steps.
     "Membership and faults": {},
     "Definitions": {"spec": "definitions", "manifest": "definitions"},

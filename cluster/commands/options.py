@@ -46,6 +46,11 @@ sidecar_option = click.option(
 grace_option = click.option(
     "--grace", default=f"{GRACE_SECONDS}s", show_default=True, metavar="DURATION", help="From SIGTERM to SIGKILL."
 )
+report_option = click.option("--report", type=click.Path(), metavar="F.html", help="Write a page with the timeline.")
+trace_option = click.option(
+    "--trace", type=click.Path(), metavar="F.json", help="Write every RPC for Perfetto. It turns the proxy on."
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 _PLACEMENT_OPTIONS = (
     click.option(
         "--network", metavar="KIND", help="direct, proxied (for network faults) or trusted (open to everyone)."
@@ -80,16 +85,3 @@ def load_config(path: str | None, jobs: tuple[str, ...], default: str | None = N
             raise ConfigError("say which jobs to start: -j worker=2, a config file, or TF_CONFIG in the environment")
         config = ClusterConfig.from_tf_config(os.environ["TF_CONFIG"])
     return config.with_options(**given(options))
-
-
-def check_writable(*paths: str | None) -> None:
-    """Before the work, so that its results are not lost at the end."""
-    for path in filter(None, paths):
-        try:
-            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-        except OSError as error:
-            raise ConfigError(f"cannot write {path}: {error.strerror}") from None
-        if os.path.isdir(path) or not os.access(
-            path if os.path.exists(path) else os.path.dirname(path) or ".", os.W_OK
-        ):
-            raise ConfigError(f"cannot write {path}")

@@ -14,29 +14,26 @@ import click
 
 from cluster.commands import launch_logs, options
 from cluster.commands.feed import Feed
+from cluster.commands.screen import LaunchScreen
 from cluster.control.cluster import Cluster
 from cluster.control.named.publication import ANY_NAME
+from cluster.control.recording import check_writable
 from cluster.errors import ConfigError
-from cluster.events import Remark, TaskEvent
-from cluster.report import terminal
+from cluster.events import TaskEvent
 from cluster.report.summary import printable
 from cluster.topology import definitions
 from cluster.topology.job import LOOPBACK
-from cluster.topology.names import TaskName
-from cluster.topology.roles import without_sidecars
+from cluster.topology.names import TaskName, known_group
+from cluster.topology.roles import STALL_SECONDS, without_sidecars
 
 if TYPE_CHECKING:
     from cluster.control.programs.run import Run
 
+_POLL_SECONDS = 0.25
 _PASS_ON_THE_REST = {"allow_interspersed_args": False}
 
 
-def _show_line(task: str, line: str, is_stdout: bool) -> None:
-    # A progress bar redraws its line, and what it last drew is what a terminal would show.
-    click.echo(f"[{task}] {printable(click.unstyle(line.rpartition(chr(13))[2]))}", err=not is_stdout)
-
-
-def _follow(cluster: Cluster, run: Run, feed: Feed) -> None:
+def _follow(cluster: Cluster, run: Run, feed: Feed, screen: LaunchScreen) -> None:
     """Until the run has ended. One interrupt stops it with its grace, and Ctrl-C after that at once."""
     log_files: dict[TaskName, tuple[str, ...]] = {}
 
@@ -49,10 +46,11 @@ def _follow(cluster: Cluster, run: Run, feed: Feed) -> None:
         return run.is_finished
 
     def show_events() -> None:
-        for event in feed.until(is_finished):
-            if isinstance(event, Remark) or (isinstance(event, TaskEvent) and event.change == "blamed"):
-                click.echo(printable(f"tfcluster: {terminal.describe(event)}"), err=True)
+        for event in feed.until(is_finished, _POLL_SECONDS):
+            if isinstance(event, TaskEvent) and event.change == "blamed":
+                screen.remark(event.detail)
 
+    run.when_finished(feed.wake)
     try:
         show_events()
     except KeyboardInterrupt:
@@ -85,7 +83,18 @@ def _follow(cluster: Cluster, run: Run, feed: Feed) -> None:
     "--restart", default="group", metavar="WHAT", help="group (the default) or task: what a failure restarts."
 )
 @options.grace_option
-@click.option("--timeout", metavar="DURATION", help="Then print every task's Python stack, and fail.")
+@click.option(
+    "--stall",
+    default=f"{STALL_SECONDS}s",
+    show_default=True,
+    metavar="DURATION",
+    help="After so long without progress, say where each task is, and go on. 0 is never.",
+)
+@click.option("--timeout", metavar="DURATION", help="Then say where each task is, and fail.")
+@click.option("--only", multiple=True, metavar="TASK", help="Show the output of this task or job alone. Repeatable.")
+@click.option("--timestamps", is_flag=True, help="Begin each line with the time.")
+@options.report_option
+@options.trace_option
 @click.option("--name", help="The name by which other commands reach the cluster.")
 @options.log_dir_option
 @options.placement_options
@@ -98,6 +107,8 @@ def launch(
     args: tuple[str, ...],
     env: tuple[str, ...],
     no_fork: bool,
+    only: tuple[str, ...],
+    timestamps: bool,
     name: str | None,
     log_dir: str | None,
     network: str | None,
@@ -119,6 +130,10 @@ def launch(
         if not setting.find("=") > 0:
             raise ConfigError(f"--env {setting}: write NAME=VALUE")
     settings["env"] = dict(setting.split("=", 1) for setting in env)
+    check_writable(settings["report"], settings["trace"], inputs=list(filter(None, [config])))
+    # A job stays a job, so that a task which is added to it is shown too.
+    shown = [one if one in cluster_config.jobs else known_group(one, cluster_config.addresses)[0] for one in only]
+    screen = LaunchScreen(shown, timestamps)
     folder = log_dir or launch_logs.new_folder()
     began = time.monotonic()
     feed, run = Feed(), None
@@ -126,8 +141,8 @@ def launch(
     for number in (signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda received, _: run and run.signal(received))
     try:
-        run = cluster.launch(script, args, fork=not no_fork, output=_show_line, **settings)
-        _follow(cluster, run, feed)
+        run = cluster.launch(script, args, fork=not no_fork, output=screen, **settings)
+        _follow(cluster, run, feed, screen)
         finished = run.wait()
         lines = [f"{len(finished)} task{'s' * (len(finished) != 1)} finished in {time.monotonic() - began:.1f} s"]
         lines += [f"restarted because {setback}" for setback in run.setbacks]

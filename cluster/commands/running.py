@@ -1,4 +1,4 @@
-"""ls, ps, logs and down."""
+"""ls, logs and down."""
 
 from __future__ import annotations
 
@@ -19,10 +19,9 @@ from cluster.report.summary import printable
 from cluster.report.terminal import table
 from cluster.topology import definitions
 from cluster.topology.names import TaskName, known_group
-from cluster.topology.state import State, TaskStatus
+from cluster.topology.state import State
 
 _FOLLOW_SECONDS = 0.05
-_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 def describe_cluster(cluster: Cluster) -> dict[str, Any]:
@@ -35,31 +34,17 @@ def describe_cluster(cluster: Cluster) -> dict[str, Any]:
     return {"name": cluster.name, "cluster": definitions.cluster_dict(state.addresses), "tasks": tasks}
 
 
-def _memory(task: TaskStatus) -> int | None:
-    """The proportional set size, which counts the library that all tasks share only once."""
-    import psutil
-
-    with contextlib.suppress(psutil.Error):
-        if task.state is not State.DEAD and not task.host:
-            return int(psutil.Process(task.pid).memory_full_info().pss)
-    return None
-
-
-def task_table(cluster: Cluster, with_usage: bool = False) -> str:
-    state = cluster.state
-    has_hosts = any(task.host for task in state.tasks.values())
-    rows = [["TASK", "STATE", "ADDRESS", *["HOST"] * has_hosts, "PID", *["MEMORY", "FAULTS"] * with_usage]]
-    for task in state.tasks.values():
-        rows.append([task.name, task.state, task.address, *[task.host or "-"] * has_hosts, str(task.pid or "-")])
-        if with_usage:
-            notes = [str(fault) for fault in state.faults.values() if task.name in fault.tasks]
-            notes += [f"it {task.ending}"] * (task.state is State.DEAD)
-            rows[-1] += [f"{memory / 1e6:.0f} MB" if (memory := _memory(task)) else "-", "; ".join(notes) or "-"]
-    return table(rows)
+def task_table(cluster: Cluster) -> str:
+    tasks = cluster.state.tasks.values()
+    has_hosts = any(task.host for task in tasks)
+    rows = [
+        [task.name, task.state, task.address, *[task.host or "-"] * has_hosts, str(task.pid or "-")] for task in tasks
+    ]
+    return table([["TASK", "STATE", "ADDRESS", *["HOST"] * has_hosts, "PID"], *rows])
 
 
 @click.command()
-@_json_option
+@options.json_option
 def ls(as_json: bool) -> None:
     """List your running clusters."""
     found = []
@@ -76,22 +61,6 @@ def ls(as_json: bool) -> None:
         click.echo(json.dumps(found) if as_json else table(rows))
     else:
         click.echo("No cluster is running.", err=True)
-
-
-@click.command()
-@options.name_option
-@_json_option
-def ps(name: str | None, as_json: bool) -> None:
-    """Show each task's state, address, pid, memory and faults."""
-    with Cluster.attach(name) as cluster:
-        if not as_json:
-            click.echo(task_table(cluster, with_usage=True))
-            return
-        description, tasks, faults = describe_cluster(cluster), cluster.state.tasks, cluster.faults
-        for entry in description["tasks"]:
-            entry["memory"] = _memory(tasks[entry["task"]])
-            entry["faults"] = [str(fault) for fault in faults if entry["task"] in fault.tasks]
-        click.echo(json.dumps(description))
 
 
 @click.command()
@@ -137,4 +106,4 @@ def down(name: str | None) -> None:
     click.echo(f"The cluster {cluster.name!r} is down.", err=True)
 
 
-COMMANDS = (ls, ps, logs, down)
+COMMANDS = (ls, logs, down)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -14,15 +14,14 @@ import click
 from cluster.commands import options
 from cluster.commands.main import FAILED, complain
 from cluster.control.preload import loading_client
-from cluster.errors import ClusterError, ConfigError, StartError
+from cluster.control.recording import Recording, check_writable, write_file
+from cluster.errors import ConfigError, StartError
 from cluster.events import History
 from cluster.report.summary import printable
 from cluster.report.terminal import ScenarioPrinter
 
 if TYPE_CHECKING:
     from cluster.scenario.scenario import Scenario
-
-_report_option = click.option("--report", type=click.Path(), metavar="F.html", help="Write a timeline page.")
 
 
 @contextlib.contextmanager
@@ -34,33 +33,14 @@ def _loading_tensorflow(forks: bool) -> Iterator[None]:
         yield
 
 
-def _save(path: str, text: str) -> None:
-    try:
-        Path(path).write_text(text, "utf-8")
-    except OSError as error:
-        raise ClusterError(f"cannot write {path}: {error.strerror}") from None
-
-
-def _write_reports(history: History, junit: str | None, report: str | None) -> None:
-    # One that cannot be written does not cost the other.
-    with contextlib.ExitStack() as each:
-        if junit:
-            from cluster.report.junit import to_junit
-
-            each.callback(_save, junit, to_junit(history.events))
-        if report:
-            from cluster.report.timeline import to_html
-
-            each.callback(_save, report, to_html(history.events))
-
-
 @click.command()
 @click.argument("files", nargs=-1, required=True, type=click.Path(), metavar="FILE...")
 @options.in_process_option
 @click.option("--async", "asynchronous", is_flag=True, help="Do not wait for a step until its result is needed.")
 @click.option("--json", "as_json", is_flag=True, help="Print the results as one JSON document.")
 @click.option("--junit", type=click.Path(), metavar="F", help="Write JUnit XML.")
-@_report_option
+@options.report_option
+@options.trace_option
 @click.option(
     "--cluster", "name", shell_complete=options.complete_name, metavar="NAME", help="Use this running cluster."
 )
@@ -72,17 +52,15 @@ def run(
     as_json: bool,
     junit: str | None,
     report: str | None,
+    trace: str | None,
     name: str | None,
     log_dir: str | None,
     **settings: Any,
 ) -> int:
     """Run scenarios, each on a cluster of its own."""
     settings = options.given(settings)
-    if name and (settings or log_dir):
-        raise ConfigError("--cluster uses a cluster as it is, so options for starting one do not apply")
-    for output in filter(None, (junit, report)):
-        if os.path.realpath(output) in map(os.path.realpath, files):
-            raise ConfigError(f"{output} is a scenario, and would be overwritten")
+    if name and (settings or log_dir or trace):
+        raise ConfigError("--cluster uses a cluster as it is, so --trace and the options for starting one do not apply")
     with _loading_tensorflow(forks=not (name or settings.keys() - {"network"})), contextlib.ExitStack() as stack:
         from cluster.control.cluster import Cluster
         from cluster.scenario.runner import run_scenario
@@ -92,8 +70,11 @@ def run(
         for scenario in scenarios:
             if not scenario.entries:
                 raise ConfigError(f"{scenario.file}: it has no steps; to start its cluster, use: tfcluster up")
-        options.check_writable(junit, report)
+        if trace:
+            scenarios = [dataclasses.replace(one, config=one.config.for_tracing()) for one in scenarios]
+        check_writable(junit, report, trace, inputs=files)
         history, status = History(ScenarioPrinter(quiet=as_json)), 0
+        stack.callback(Recording(history, report, trace).finish)
         try:
             for number, scenario in enumerate(scenarios, 1):
                 logs = os.path.join(log_dir, str(number)) if log_dir and len(files) > 1 else log_dir
@@ -103,7 +84,10 @@ def run(
                 except StartError as error:
                     status = complain(error)
         finally:
-            stack.callback(_write_reports, history, junit, report)
+            if junit:
+                from cluster.report.junit import to_junit
+
+                stack.callback(write_file, junit, lambda: to_junit(history.events))
             if as_json:
                 from cluster.report.json_report import to_json
 
@@ -149,7 +133,7 @@ def check(files: tuple[str, ...], in_process: bool | None) -> int:
 @click.option(
     "--save", type=click.Path(), metavar="F", help="Write the run as a scenario. A violation is always saved."
 )
-@_report_option
+@options.report_option
 @options.in_process_option
 @options.placement_options
 def chaos(
@@ -165,28 +149,27 @@ def chaos(
     """Run random work under random faults, checked against a model."""
     cluster_config = options.load_config(config, jobs, "worker=2,ps=1", **settings)
     cluster_config.check_runnable()
-    if config and os.path.realpath(config) in map(os.path.realpath, filter(None, (save, report))):
-        raise ConfigError(f"{config} is the config, and would be overwritten")
-    options.check_writable(save, report)
+    check_writable(save, report, inputs=[config] if config else [])
     seed = int.from_bytes(os.urandom(3)) if seed is None else seed
     with _loading_tensorflow(forks=not cluster_config.in_process):
         from cluster.scenario.chaos.explore import shrink, try_script
         from cluster.scenario.chaos.script import endless_script
 
         history = History(ScenarioPrinter(every_step=False))
+        recording = Recording(history, report, None)
         try:
             trial = try_script(
                 cluster_config, endless_script(cluster_config, seed, workloads), steps, f"chaos seed {seed}", history
             )
         finally:
-            _write_reports(history, None, report)
+            recording.finish()
         save = save or (None if trial.ok else f"chaos-{seed}.yaml")
         try:
             if not trial.ok:
                 trial = shrink(trial, lambda length: click.echo(f"shrunk to {length} steps", err=True))
         finally:
             if save:
-                _save(save, trial.to_yaml())
+                write_file(save, trial.to_yaml)
                 click.echo(f"Saved {len(trial.steps)} steps. Replay them with: tfcluster run {save}")
     return 0 if trial.ok else FAILED
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import atexit
+import collections
 import contextlib
+import functools
 import os
 import re
 import secrets
@@ -19,7 +21,7 @@ from cluster.control.preload import loading_client
 from cluster.control.programs.output import Output, print_prefixed
 from cluster.control.task import Task
 from cluster.errors import ClusterError, Code, ConfigError, RemoteError, unknown
-from cluster.events import Event, History
+from cluster.events import Event, History, Traffic
 from cluster.faults.black_hole import BlackHole
 from cluster.faults.delay import Delay
 from cluster.faults.fail_graph_pass import FailGraphPass
@@ -35,8 +37,8 @@ from cluster.topology.config import ClusterConfig
 from cluster.topology.fault_kind import FaultKind, LinkFault
 from cluster.topology.fields import Duration, Signal
 from cluster.topology.names import TaskName, known_group, known_task
-from cluster.topology.roles import GRACE_SECONDS, Roles, without_sidecars
-from cluster.topology.state import ClusterState, KillOutcome, State, TaskStatus
+from cluster.topology.roles import GRACE_SECONDS, STALL_SECONDS, Roles, without_sidecars
+from cluster.topology.state import ClusterState, KillOutcome, State, TaskStatus, Usage
 
 if TYPE_CHECKING:
     from cluster.client.attachment import Attachment
@@ -47,6 +49,7 @@ if TYPE_CHECKING:
     from cluster.control.named.publication import Publication
     from cluster.control.owner.owner import Owner
     from cluster.control.programs.run import Run
+    from cluster.control.stacks import Stacks
     from cluster.hosts.work.kind import Work
     from cluster.protos import Proto
 
@@ -274,6 +277,24 @@ class Cluster:
     def events(self) -> list[Event]:
         return self._control.events()
 
+    @property
+    def traffic(self) -> Mapping[tuple[str, str], Traffic]:
+        """For each source and target, the bytes and the calls that went that way.
+
+        It needs `network="proxied"`. A link that has carried nothing reads as zeros.
+        """
+        for session in self._open_sessions():
+            session.settle()
+        return collections.defaultdict(Traffic, self._control.traffic())
+
+    def stacks(self, *tasks: object) -> Stacks:
+        """Where the programs of these tasks or jobs, or of all, are in their Python code. They go on running."""
+        return self._control.stacks(known_group(tasks, self.state.tasks) if tasks else tuple(self.state.tasks))
+
+    def usage(self, seconds: float = 1.0) -> Mapping[TaskName, Usage]:
+        """Watch every task for so long: its CPU, its memory, its last line, and whether the others wait for it."""
+        return self._control.usage(Duration.parse(seconds))
+
     def cluster_def(self) -> Proto:
         return definitions.cluster_def(self.state.addresses)
 
@@ -444,6 +465,9 @@ class Cluster:
         max_restarts: int = 0,
         restart: str = "group",
         grace: float | str = GRACE_SECONDS,
+        stall: float | str = STALL_SECONDS,
+        report: str | os.PathLike[str] | None = None,
+        trace: str | os.PathLike[str] | None = None,
         timeout: float | str | None = None,
         output: Output | None = print_prefixed,
     ) -> Run:
@@ -451,11 +475,13 @@ class Cluster:
 
         A job that names its own program runs that instead. The jobs in `serve` keep plain servers, and those in
         `sidecar` are not waited for. `data_service` is a number of tf.data workers. `restart` is "group" or "task".
-        `grace` is the time between SIGTERM and SIGKILL. `output` is called with the task, each
-        line, and whether that is from stdout; None is for silence.
+        `grace` is the time between SIGTERM and SIGKILL, and `stall` that without progress after which the run says
+        where its tasks are. `report` and `trace` are files to write when it ends. `output` is called with the task,
+        each line, and whether that is from stdout; None is for silence.
         """
         from cluster.control.programs.launch_plan import LaunchPlan
         from cluster.control.programs.run import Run
+        from cluster.control.recording import Recording
 
         if self._is_attached:
             raise ConfigError("only the process that started a cluster can launch a program on it")
@@ -478,17 +504,30 @@ class Cluster:
             max_restarts=max_restarts,
             restart=restart,
             grace=grace,
+            stall=stall,
             timeout=timeout,
             output=output,
         )
-        self._start(plan.programs, plan.roles)
+        if trace:
+            if self._started and self.state.is_direct:
+                raise ConfigError("a trace needs the proxy, so start the cluster with network='proxied'")
+            self.config = self.config.for_tracing()
+        script = program if isinstance(program, str | os.PathLike) else None
+        recording = Recording(self._history, report, trace, inputs=[script] if script else [])
+        title = os.fspath(script) if script else getattr(program, "__name__", "the jobs' programs")
 
         def begin() -> Run:
             assert self._owner
-            self._run = Run(self._owner, plan, self._history)
+            self._owner.calls.hand_over()
+            self._run = Run(self._owner, plan, self._history, functools.partial(recording.finish_launch, title))
             return self._run
 
-        run = self._change(begin)
+        try:
+            self._start(plan.programs, plan.roles)
+            run = self._change(begin)
+        except ClusterError as error:
+            recording.finish_launch(title, error)
+            raise
         run.relay_signals()
         return run
 

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from cluster.client.transport.view import ClusterView
-from cluster.events import Event
+from cluster.events import Event, Traffic
 from cluster.topology.config import ClusterConfig
 from cluster.topology.fault_kind import FaultKind, LinkFault
 from cluster.topology.names import TaskName
-from cluster.topology.state import ClusterState, KillOutcome, TaskStatus
+from cluster.topology.state import ClusterState, KillOutcome, TaskStatus, Usage
+
+if TYPE_CHECKING:
+    from cluster.control.stacks import Stacks
 
 
 class Queries(Protocol):
@@ -27,6 +30,12 @@ class Queries(Protocol):
 
 class Requests(Queries, ClusterView, Protocol):
     """All that another process may ask of an owner. Arguments and results are plain data."""
+
+    def stacks(self, tasks: Sequence[TaskName]) -> Stacks: ...
+
+    def usage(self, seconds: float) -> dict[TaskName, Usage]: ...
+
+    def traffic(self) -> dict[tuple[str, str], Traffic]: ...
 
     def add(self, job: str) -> TaskStatus: ...
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from cluster.control.cluster import Cluster
 from cluster.control.programs.output import Output, print_prefixed
-from cluster.topology.roles import GRACE_SECONDS
+from cluster.topology.roles import GRACE_SECONDS, STALL_SECONDS
 
 
 def launch(
@@ -28,6 +28,9 @@ def launch(
     max_restarts: int = 0,
     restart: str = "group",
     grace: float | str = GRACE_SECONDS,
+    stall: float | str = STALL_SECONDS,
+    report: str | os.PathLike[str] | None = None,
+    trace: str | os.PathLike[str] | None = None,
     timeout: float | str | None = None,
     output: Output | None = print_prefixed,
     network: str | None = None,
@@ -61,6 +64,9 @@ def launch(
             max_restarts=max_restarts,
             restart=restart,
             grace=grace,
+            stall=stall,
+            report=report,
+            trace=trace,
             timeout=timeout,
             output=output,
         ).wait()

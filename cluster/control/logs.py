@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import BinaryIO
@@ -11,17 +12,53 @@ from typing import BinaryIO
 _TAIL_BYTES = 64 * 2**10
 _MAX_LINE_BYTES = 2**20
 _FILES_OF_A_LIFE = 2
+_BAR_BYTES = 4096
 STDOUT_SUFFIX = ".out"
+_TERMINAL_CODES = re.compile(r"\x1b\[[\d;?]*[A-Za-z]|\x08")
+# What TensorFlow says in every task as it starts, though nothing is wrong.
+_CHATTER = re.compile(
+    r"WARNING: All log messages before absl::InitializeLog|=== Source Location Trace: ===|\S+/cuda_status\.cc:\d+$"
+    r"|To enable the following instructions: .*rebuild TensorFlow"
+    r"|(?:[IWE]\d{4} [\d:.]+ +\d+|[\d-]+ [\d:.]+: [IWE]) (?:\S+/)?(?:"
+    r"(?:cuda_(?:platform|driver|diagnostics|dnn|blas|fft)|cudart_stub|cpu_feature_guard|computation_placer|port)\.cc"
+    r"|\S+\] (?:Started server with target|Input of GeneratorDatasetOp::Dataset will not be optimized)"
+    r")|I\d{4} [\d:.]+ +\d+ (?:coordination_service\w*|grpc_channel)\.cc"
+)
 
 
 def tail(files: Iterable[str], lines: int) -> str:
     """The last lines of each file."""
-    kept: list[str] = []
+    return "\n".join(line for path in files for line in _end_of(path, lines).splitlines()[-lines:] if lines)
+
+
+def _end_of(path: str, lines: int) -> str:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        file.seek(max(0, os.fstat(file.fileno()).st_size - max(_TAIL_BYTES, lines * 1024)))
+        return file.read().decode(errors="replace")
+    return ""
+
+
+def as_shown(line: str) -> str:
+    """What a terminal would be left with. A progress bar redraws its line."""
+    return next(filter(None, reversed(_TERMINAL_CODES.sub("", line).split("\r"))), "")
+
+
+def is_chatter(line: str) -> bool:
+    return bool(_CHATTER.match(line))
+
+
+def shown_tail(files: Iterable[str], lines: int) -> list[str]:
+    """The last lines of each file that say something."""
+    each = (map(as_shown, _end_of(path, lines).split("\n")) for path in files)
+    return [line for shown in each for line in [one for one in shown if one.strip() and not is_chatter(one)][-lines:]]
+
+
+def last_line(files: Iterable[str]) -> str:
+    by_age = []
     for path in files:
-        with contextlib.suppress(OSError), open(path, "rb") as file:
-            file.seek(max(0, os.fstat(file.fileno()).st_size - max(_TAIL_BYTES, lines * 1024)))
-            kept += file.read().decode(errors="replace").splitlines()[-lines:] if lines else []
-    return "\n".join(kept)
+        with contextlib.suppress(OSError):
+            by_age.append((os.path.getmtime(path), path))
+    return "".join(shown_tail([path for _, path in sorted(by_age)], 1)[-1:])
 
 
 def has_no_room(path: str) -> bool:
@@ -60,6 +97,14 @@ class LogReader:
                 yield from ((path, line) for line in self._read(path, complete or is_over))
                 if is_over:
                     self._open.pop(path).close()
+
+    def progress_bar(self, path: str) -> str:
+        """The line that is held back, if it is being redrawn."""
+        if not (file := self._open.get(path)):
+            return ""
+        file.seek(max(self._offsets[path], os.fstat(file.fileno()).st_size - _BAR_BYTES))
+        held = file.read(_BAR_BYTES).decode(errors="replace")
+        return as_shown(held) if "\r" in held and "\n" not in held else ""
 
     def close(self) -> None:
         _close_all(self._open)

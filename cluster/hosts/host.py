@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from cluster import rpc
 from cluster.faults.function_failure import FunctionFailure
 from cluster.hosts.work.kind import Preload, Work
 from cluster.topology.fields import signal_name
 from cluster.topology.names import TaskName
+
+if TYPE_CHECKING:
+    from cluster.hosts.stacks import Snapshot
 
 START_SECONDS = 120.0
 
@@ -57,6 +60,9 @@ class Activity(NamedTuple):
     joins: bool = False
     has_server: bool = False
     cpu_seconds: float = 0
+    bytes_moved: int = 0
+    # Of main threads.
+    wakeups: int = 0
 
 
 Notify = Callable[[Notice], None]
@@ -82,6 +88,14 @@ class Host(Protocol):
         """Send SIGTERM, SIGUSR1 or SIGUSR2 to those of a program's processes that handle it."""
 
     def activity(self, life: int) -> Activity: ...
+
+    def memory(self, life: int) -> int | None:
+        """In bytes, with all that the task has started."""
+
+    def snapshot(self, life: int) -> Snapshot | None: ...
+
+    def type_into_debugger(self, life: int, token: str, line: str) -> bool:
+        """False if that debugger is gone."""
 
     def gpus(self) -> list[str]:
         """For each GPU that tasks may use, a text with all its names."""

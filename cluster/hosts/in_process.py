@@ -50,6 +50,13 @@ class InProcessHost(LocalHost):
             self.arm(life, {}, True)
         self._notify(Notice(life, "exited", -number))
 
+    def memory(self, life: int) -> int | None:
+        import psutil
+
+        from cluster.hosts import processes
+
+        return processes.memory([psutil.Process()]) if life in self._ports else None
+
     def arm(self, life: int, faults: Mapping[int, FunctionFailure], wait: bool) -> None:
         from cluster.native.function_faults import arm
 

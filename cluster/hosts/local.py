@@ -13,7 +13,7 @@ import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Pipe
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cluster import rpc
 from cluster.errors import ClusterError, StartError
@@ -29,6 +29,9 @@ from cluster.hosts.work.kind import SCRATCH_FOLDER, Preload, Work
 from cluster.network.channels import await_answer
 from cluster.network.guard import port_filter
 from cluster.network.keeper import PortKeeper
+
+if TYPE_CHECKING:
+    from cluster.hosts.stacks import Snapshot
 
 _REAP_SECONDS = 30.0
 _ARM_SECONDS = 10.0
@@ -211,16 +214,38 @@ class LocalHost:
     def activity(self, life: int) -> Activity:
         from cluster.hosts import processes
 
-        child, port = self._children.get(life, (None, 0))
-        if not (child and child.pid) or child.gone.is_set():
+        if not (pid := self._pid(life)):
             return Activity()
-        marks = {process: processes.marks(process) for process in processes.with_descendants(child.pid)}
+        marks = {process: processes.marks(process) for process in processes.with_descendants(pid)}
+        keeper = self._keepers.get(self._children.get(life, (None, 0))[1])
         return Activity(
-            only_joins=any(process.pid == child.pid and SERVES in shown for process, shown in marks.items()),
+            only_joins=any(process.pid == pid and SERVES in shown for process, shown in marks.items()),
             joins=any(shown & {SERVES, THREAD_SERVES} for shown in marks.values()),
-            has_server=self._keepers[port].has_server(),
+            has_server=bool(keeper and keeper.has_server()),
             cpu_seconds=processes.cpu_seconds(marks),
+            bytes_moved=processes.bytes_moved(marks),
+            wakeups=processes.wakeups(marks),
         )
+
+    def _pid(self, life: int) -> int | None:
+        child, _ = self._children.get(life, (None, 0))
+        return child.pid if child and not child.gone.is_set() else None
+
+    def memory(self, life: int) -> int | None:
+        from cluster.hosts import processes
+
+        return (pid := self._pid(life)) and processes.memory(processes.with_descendants(pid))
+
+    def snapshot(self, life: int) -> Snapshot | None:
+        from cluster.hosts import stacks
+
+        return stacks.take(pid) if (pid := self._pid(life)) else None
+
+    def type_into_debugger(self, life: int, token: str, line: str) -> bool:
+        from cluster.hosts import processes
+
+        pid = self._pid(life)
+        return bool(pid and processes.type_into_debugger(processes.with_descendants(pid), token, line))
 
     def gpus(self) -> list[str]:
         return usable_gpus()

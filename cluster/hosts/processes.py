@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import signal
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import psutil
 
-from cluster.hosts.site.sitecustomize import SERVES, SWALLOWS_SIGTERM, THREAD_SERVES
+from cluster.hosts.site.sitecustomize import DEBUGS, SERVES, SWALLOWS_SIGTERM
 
 # They ignore SIGTERM only so as to outlive the process that started them.
 _HELPERS = ("resource_tracker", "cluster.network.guard")
@@ -59,23 +60,32 @@ def send(processes: Iterable[psutil.Process], number: int) -> None:
             process.send_signal(number)
 
 
-def marks(process: psutil.Process) -> set[str]:
-    """What the process says of itself; see `sitecustomize`."""
-    links = set()
+def open_files(process: psutil.Process) -> dict[str, str]:
+    """The files by which a process speaks to its host, each with a path that opens it; see `sitecustomize`."""
+    found = {}
     with contextlib.suppress(OSError):
         for descriptor in os.listdir(folder := f"/proc/{process.pid}/fd"):
             with contextlib.suppress(OSError):
-                links.add(os.readlink(f"{folder}/{descriptor}"))
-    return {mark for mark in (SERVES, THREAD_SERVES, SWALLOWS_SIGTERM) if f"/memfd:{mark} (deleted)" in links}
+                if name := re.fullmatch(r"/memfd:(tfcluster-.*) \(deleted\)", os.readlink(f"{folder}/{descriptor}")):
+                    found[name[1]] = f"{folder}/{descriptor}"
+    return found
+
+
+def marks(process: psutil.Process) -> set[str]:
+    return set(open_files(process))
+
+
+def is_helper(process: psutil.Process) -> bool:
+    """Also if it has ended."""
+    with contextlib.suppress(psutil.Error):
+        return any(helper in word for word in process.cmdline() for helper in _HELPERS)
+    return True
 
 
 def may_save(process: psutil.Process) -> bool:
     """False if SIGTERM leaves it running only for a reason that is not the program's."""
-    with contextlib.suppress(psutil.Error):
-        is_helper = any(helper in word for word in process.cmdline() for helper in _HELPERS)
-        # Python runs no handler while its main thread sits in `join`.
-        return not (is_helper or marks(process) & {SERVES, SWALLOWS_SIGTERM})
-    return False
+    # Python runs no handler while its main thread sits in `join`.
+    return not (is_helper(process) or marks(process) & {SERVES, SWALLOWS_SIGTERM})
 
 
 def handles(process: psutil.Process, number: int) -> bool:
@@ -94,8 +104,38 @@ def _has(process: psutil.Process, number: int, *masks: str) -> bool:
 
 def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
     """With that of the children that they have reaped."""
+    return _total(processes, lambda process: sum(process.cpu_times()[:4]))
+
+
+def bytes_moved(processes: Iterable[psutil.Process]) -> int:
+    """To and from files and pipes."""
+    return int(_total(processes, lambda process: sum(process.io_counters()[4:6])))
+
+
+def wakeups(processes: Iterable[psutil.Process]) -> int:
+    return int(_total(processes, lambda process: process.num_ctx_switches().voluntary))
+
+
+def memory(processes: Iterable[psutil.Process]) -> int:
+    """The proportional set size, which counts the library that all tasks share only once."""
+    return int(_total(processes, lambda process: process.memory_full_info().pss))
+
+
+def _total(processes: Iterable[psutil.Process], count: Callable[[psutil.Process], float]) -> float:
     total = 0.0
     for process in processes:
-        with contextlib.suppress(psutil.Error):
-            total += sum(process.cpu_times()[:4])
+        # psutil has no `io_counters` on a kernel that keeps none.
+        with contextlib.suppress(psutil.Error, AttributeError):
+            total += count(process)
     return total
+
+
+def type_into_debugger(processes: Iterable[psutil.Process], token: str, line: str) -> bool:
+    """The mark of a debugger holds the number of the pipe from which it reads."""
+    for process in processes:
+        if path := open_files(process).get(f"{DEBUGS}-{token}"):
+            with contextlib.suppress(OSError, ValueError), open(path) as mark:
+                with open(f"/proc/{process.pid}/fd/{int(mark.read())}", "w", errors="replace") as pipe:
+                    pipe.write(line)
+                return True
+    return False

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from cluster.events import Calls, Traffic
 from cluster.topology.fault_kind import FaultKind, LinkFault
 from cluster.topology.names import TaskName
 
@@ -57,6 +58,11 @@ class ProxyControl(Protocol):
     def follow(self, plan: ProxyPlan) -> None: ...
 
     def reset(self, link: LinkFault) -> None: ...
+
+    def traffic(self) -> dict[tuple[str, str], Traffic]: ...
+
+    def take_calls(self, go_on: bool) -> Calls:
+        """Those since the last time. Calls are kept only after this has been asked with `go_on`."""
 
 
 TLS_NAME = "tfcluster"

@@ -10,6 +10,7 @@ import asyncio
 import functools
 import os
 import threading
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
@@ -19,11 +20,13 @@ import grpc
 
 from cluster import rpc
 from cluster.errors import Code
+from cluster.events import Call, Calls, Traffic
 from cluster.native.settings import USER_AGENT_PREFIX
 from cluster.network import messages
-from cluster.network.channels import ANY_SIZE, CHANNEL_OPTIONS
+from cluster.network.channels import ANY_SIZE, BOOKKEEPER, CHANNEL_OPTIONS
 from cluster.network.conditions import Conditions, RefusalError, is_spared
 from cluster.network.guard.handover import offer_accepts
+from cluster.network.meter import Meter
 from cluster.network.plan import TLS_NAME, Destination, Identity, ProxyControl, ProxyPlan
 from cluster.network.sockets import sever
 from cluster.topology.fault_kind import LinkFault
@@ -47,6 +50,8 @@ class _Relay:
         self.peer = peer
         self.is_spared = False
         self.refusal: RefusalError | None = None
+        # When the request that is under way came, and its size.
+        self.request: tuple[float, int] | None = None
         self._task = asyncio.current_task()
 
     def abort(self, refusal: RefusalError) -> None:
@@ -81,6 +86,7 @@ class Proxy:
         self._peers: dict[str, dict[str, set[str | None]]] = {}
         self._credentials: Any = None
         self._gateway: Any = None
+        self._meter = Meter()
 
     async def listen(self, host: str, port: int, keeper: int) -> None:
         """Serve an advertised address, beside its keeper. That stays open here too, or the server could outlive it."""
@@ -139,6 +145,25 @@ class Proxy:
         # Lets the other ends notice, so that their next call opens a new connection instead of failing.
         await asyncio.sleep(0.05)
 
+    async def traffic(self) -> dict[tuple[str, str], Traffic]:
+        return dict(self._meter.links)
+
+    async def take_calls(self, go_on: bool) -> Calls:
+        for relay in self._relays if not go_on else ():
+            self._count(relay, "UNFINISHED")
+        return self._meter.take(go_on)
+
+    def _count(self, relay: _Relay, status: str, response: bytes = b"") -> None:
+        """By the proxy next to the callee, so that a call between hosts counts once."""
+        if relay.request and not relay.route.gateway and relay.caller != BOOKKEEPER:
+            (began, sent), caller = relay.request, relay.caller or "client"
+            tensor = messages.tensor_bytes(relay.method, response)
+            call = Call(
+                caller, str(relay.route.task), relay.method, status, began, time.time(), sent, len(response), tensor
+            )
+            self._meter.add(call)
+        relay.request = None
+
     async def relay(
         self,
         address: str,
@@ -161,10 +186,12 @@ class Proxy:
         except (RefusalError, asyncio.CancelledError) as error:
             refusal = error if isinstance(error, RefusalError) else relay.refusal
             if not refusal:
+                self._count(relay, "CANCELLED")
                 raise
             status = grpc.StatusCode[refusal.code], str(refusal), ()
         finally:
             self._relays.discard(relay)
+        self._count(relay, status[0].name)
         await context.abort(*status)
 
     async def relay_unary(self, relay: _Relay, request: bytes, context: Any) -> bytes:
@@ -192,6 +219,7 @@ class Proxy:
             call.cancel()
 
     async def _admit(self, relay: _Relay, request: bytes) -> None:
+        relay.request = time.time(), len(request)
         # Clients and in-process tasks share one process, and so one user agent.
         relay.caller = (
             relay.caller
@@ -208,6 +236,7 @@ class Proxy:
     async def _carry_back(self, relay: _Relay, response: bytes) -> None:
         if self._conditions.faults and not (relay.route.gateway or relay.is_spared):
             await self._conditions.answer(relay.caller, relay.route.task, len(response))
+        self._count(relay, "OK", response)
 
     def _channel(self, route: Destination) -> Any:
         if (destination := _channel_key(route)) not in self._channels:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -14,6 +15,16 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u20
 
 def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def escaped(value: object) -> str:
+    """For a page, in its text or in a quoted attribute."""
+    return html.escape(printable(str(value)))
+
+
+def in_units(size: float) -> str:
+    unit = min(max(len(str(int(size))) - 1, 0) // 3, 4)
+    return f"{size / 1000**unit:.{1 if unit and size < 100 * 1000**unit else 0}f} {['B', 'kB', 'MB', 'GB', 'TB'][unit]}"
 
 
 @dataclass

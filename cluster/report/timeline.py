@@ -1,134 +1,92 @@
-"""The history as one self-contained page, with a lane for each task. It has no script and loads nothing."""
+"""The page's chart: a lane for each task, with its lives, steps and faults, and an arrow for each transfer."""
 
 from __future__ import annotations
 
-import html
-import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from importlib import resources
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
-from cluster.events import Event, FaultEvent, StepFinished, TaskEvent
-from cluster.report.summary import ScenarioSummary, describe_failure, printable, summarize
+from cluster.events import Call, StepFinished, TaskEvent
+from cluster.report.spans import RUN_LANE, Rows, Span, lane_order
+from cluster.report.summary import describe_failure, escaped, in_units
+from cluster.report.trace import transfer_in
 
-_STEPS_LANE = "all steps"
-_ENDINGS = ("killed", "died", "finished", "removed")
-
-
-class _Span(NamedTuple):
-    lane: str
-    kind: str
-    start: float
-    end: float
-    label: str
-    link: str = ""
+# In pixels. With many tasks, the rows get thin so that all fit on a screen.
+_ROW, _THIN_ROW, _GAP = 17, 7, 3
+_MANY_LANES = 16
+_TIP_LINES = 8
+_LEGEND = {"running": "running", "dead": "dead", "step": "step", "failed": "failed step", "fault": "fault"}
+_LEGEND |= {"remark": "remark", "arrow": "tensor"}
 
 
-def _text(value: object) -> str:
-    return html.escape(printable(str(value)))
-
-
-def to_html(events: Iterable[Event]) -> str:
-    style = resources.files("cluster.report").joinpath("timeline.css").read_text("utf-8")
-    sections = "".join(_section(number, scenario) for number, scenario in enumerate(summarize(events)))
-    return (
-        '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
-        f"<title>tfcluster report</title><style>{style}</style><body>{sections}</body></html>\n"
-    )
-
-
-def _section(number: int, scenario: ScenarioSummary) -> str:
-    verdict = "passed" if scenario.ok else "failed"
-    parts = [
-        f'<h1><span class="verdict {verdict}">{verdict}</span> {_text(scenario.file)}</h1>',
-        f"<p>{len(scenario.steps)} of {max(scenario.planned_steps, len(scenario.steps))} steps ran"
-        f" in {scenario.seconds:.2f} s.</p>",
-    ]
-    if scenario.error:
-        parts.append(f'<pre class="failure">{_text(scenario.error)}</pre>')
-    for step in scenario.steps:
-        if step.failure:
-            parts.append(f"<h2>Step {step.number}: {_text(step.summary)}</h2>")
-            parts.append(f'<pre class="failure">{_text(describe_failure(scenario.file, step))}</pre>')
-            parts += [
-                f"<h3>Log of {_text(task)}</h3><pre>{_text(log)}</pre>" for task, log in step.failure.logs.items()
-            ]
-    parts += [_chart(list(_spans(number, scenario))), _table(number, scenario)]
-    return f"<section>{''.join(parts)}</section>"
-
-
-def _spans(number: int, scenario: ScenarioSummary) -> Iterator[_Span]:
-    steps, end = scenario.steps, scenario.seconds
-    alive: dict[str, float] = {}
-    dead: dict[str, tuple[float, str]] = {}
-    faults: dict[int, FaultEvent] = {}
-    for event in scenario.events:
-        now = event.time - scenario.began
-        if isinstance(event, TaskEvent) and event.change in ("started", *_ENDINGS):
-            if event.task in alive:
-                yield _Span(event.task, "running", alive.pop(event.task), now, f"{event.task} is running")
-            if event.task in dead:
-                since, ending = dead.pop(event.task)
-                yield _Span(event.task, "dead", since, now, ending)
-            if event.change == "started":
-                alive[event.task] = now
-            elif event.change != "removed":
-                dead[event.task] = (now, f"{event.task} {event.detail}")
-        elif isinstance(event, FaultEvent) and event.active:
-            faults[event.fault_id] = event
-        elif isinstance(event, FaultEvent) and (fault := faults.pop(event.fault_id, None)):
-            yield from (_Span(t, "fault", fault.time - scenario.began, now, fault.description) for t in fault.tasks)
-    yield from (_Span(task, "running", since, end, f"{task} is running") for task, since in alive.items())
-    yield from (_Span(task, "dead", since, end, ending) for task, (since, ending) in dead.items())
-    for fault in faults.values():
-        yield from (_Span(task, "fault", fault.time - scenario.began, end, fault.description) for task in fault.tasks)
-    for step in steps:
-        finish, kind = step.time - scenario.began, "step failed" if step.failure else "step"
-        for lane in (_STEPS_LANE, *step.tasks):
-            yield _Span(
-                lane, kind, finish - step.seconds, finish, f"{step.number}: {step.summary}", _anchor(number, step)
-            )
-
-
-def _anchor(number: int, step: StepFinished) -> str:
-    return f"step-{number}-{step.number}"
-
-
-def _chart(spans: list[_Span]) -> str:
+def chart(spans: Sequence[Span], transfers: Sequence[Call], anchor: Callable[[StepFinished | TaskEvent], str]) -> str:
     if not spans:
         return ""
     # The axis starts at the first step: before it there is only the wait for TensorFlow to load.
-    first = min((span.start for span in spans if span.link), default=0.0)
+    first = next((span.start for span in spans if isinstance(span.event, StepFinished)), spans[0].start)
     length = max(max(span.end for span in spans) - first, 1e-3)
-    lanes: dict[str, list[str]] = defaultdict(list)
+
+    def share(moment: float) -> float:
+        return max(moment - first, 0) / length
+
+    lanes: dict[str, list[Span]] = defaultdict(list, {task: [] for call in transfers for task in call[:2]})
     for span in spans:
-        start = max(span.start - first, 0)
-        place = f"left:{start / length:.3%};width:{max(span.end - first - start, 0) / length:.3%}"
-        link = f' href="#{span.link}"' if span.link else ""
-        shown = _text(span.label) if span.kind in ("fault", "dead") else ""
-        lanes[span.lane].append(f'<a class="{span.kind}" style="{place}" title="{_text(span.label)}"{link}>{shown}</a>')
-    unit = 10 ** math.floor(math.log10(length / 2))
-    unit *= next(factor for factor in (1, 2, 5) if length / (unit * factor) <= 10)
-    ticks = "".join(
-        f'<span style="left:{tick * unit / length:.3%}">{tick * unit:g} s</span>'
-        for tick in range(int(length / unit) + 1)
+        lanes[span.lane].append(span)
+    is_thin = len(lanes) > _MANY_LANES
+    names, bars, middles, top = [], [], {}, 0
+    for lane in sorted(lanes, key=lane_order):
+        row_height = _THIN_ROW if is_thin and lane != RUN_LANE else _ROW
+        rows = _rows_of(lanes[lane], is_thin)
+        height = (max(rows, default=0) + 1) * row_height + _GAP
+        names.append(f'<b style="height:{height}px">{escaped(lane)}</b>')
+        bars.append(f'<div class="lane" style="height:{height}px;--row:{row_height - 1}px">')
+        for span, row in zip(lanes[lane], rows, strict=True):
+            place = f"left:{share(span.start):.5%};width:{share(span.end) - share(span.start):.5%}"
+            link = f' href="#{name}"' if span.event and (name := anchor(span.event)) else ""
+            is_wide = row_height == _ROW and (span.kind != "step" or span.end - span.start > length / 500)
+            bars.append(
+                f'<a class="{span.kind}" style="{place};top:{row * row_height}px"{link}'
+                f' data-tip="{escaped(_tip(span, first))}">'
+                f"{escaped(span.label) if is_wide and span.kind != 'remark' else ''}</a>"
+            )
+        bars.append("</div>")
+        middles[lane], top = top + row_height // 2, top + height
+    arrows = "".join(_arrow(call, share, middles) for call in transfers)
+    kinds = {span.kind for span in spans} | ({"arrow"} if arrows else set())
+    legend = "".join(f'<i class="{kind}"></i>{name}' for kind, name in _LEGEND.items() if kind in kinds)
+    return (
+        f'<figure data-seconds="{length}"><figcaption><span class="legend">{legend}</span>'
+        '<span>Ctrl and the wheel, or <button data-zoom="2" aria-label="Zoom in">+</button>'
+        '<button data-zoom="0.5" aria-label="Zoom out">&minus;</button><button data-zoom="0">fit</button></span>'
+        f'</figcaption><div class="chart{" thin" * is_thin}"><div class="names"><b class="corner"></b>{"".join(names)}'
+        f'</div><div class="plot"><div class="axis"></div><div class="lanes">{"".join(bars)}'
+        f'<svg width="100%" height="{top}">{arrows}</svg></div></div></div></figure>'
     )
-    order = sorted(lanes, key=lambda lane: (lane != _STEPS_LANE, lane.partition(":")[0], len(lane), lane))
-    rows = "".join(f'<b>{_text(lane)}</b><div class="lane">{"".join(lanes[lane])}</div>' for lane in order)
-    legend = "".join(
-        f'<i class="{kind}"></i>{kind.split()[-1]}' for kind in ("step", "step failed", "running", "dead", "fault")
-    )
-    chart = f'<div class="chart">{rows}<b></b><div class="axis">{ticks}</div></div>'
-    return f'<h2>Timeline</h2>{chart}<p class="legend">{legend}</p>'
 
 
-def _table(number: int, scenario: ScenarioSummary) -> str:
-    rows = "".join(
-        f'<tr id="{_anchor(number, step)}" class="{"failed" if step.failure else ""}"><td>{step.number}'
-        f"<td>{step.line or ''}<td>{step.seconds * 1000:.1f}<td>{_text(step.summary)}"
-        f"<td>{'failed' if step.failure else _text(step.result)}"
-        for step in scenario.steps
-    )
-    return f"<h2>Steps</h2><table><tr><th>#<th>line<th>ms<th>step<th>result{rows}</table>"
+def _rows_of(spans: Sequence[Span], is_thin: bool) -> list[int]:
+    """Lives come first, then steps, and then as many rows as faults overlap. In a thin lane, steps lie on the lives."""
+    has_lives = any(span.kind in ("running", "dead") for span in spans)
+    has_steps = any(span.kind in ("step", "failed", "remark") for span in spans)
+    step_row, faults = int(has_lives and not is_thin), Rows()
+    fault_row = step_row + 1 if has_steps else int(has_lives)
+    fixed = {"running": 0, "dead": 0, "step": step_row, "failed": step_row, "remark": step_row}
+    return [fixed[one.kind] if one.kind in fixed else fault_row + faults.place(one.start, one.end) for one in spans]
+
+
+def _tip(span: Span, first: float) -> str:
+    lines = [
+        span.label,
+        f"at {max(span.start - first, 0):.3f} s" + f" for {span.end - span.start:.3g} s" * (span.end > span.start),
+    ]
+    if isinstance(event := span.event, StepFinished):
+        lines += describe_failure("line", event).splitlines()[:_TIP_LINES] if event.failure else [event.result]
+    elif event:
+        lines += [f"then it {event.detail or event.change}", *event.output.splitlines()[-_TIP_LINES:]]
+    return "\n".join(filter(None, lines))
+
+
+def _arrow(call: Call, share: Callable[[float], float], middles: dict[str, int]) -> str:
+    source, target = transfer_in(call) or call[:2]
+    tip = f"{in_units(call.bytes)} from {source} to {target}\n{call.method}, {(call.ended - call.began) * 1000:.2f} ms"
+    ends = f'x1="{share(call.began):.5%}" y1="{middles[source]}" x2="{share(call.ended):.5%}" y2="{middles[target]}"'
+    return f'<line {ends} data-tip="{escaped(tip)}"/>'

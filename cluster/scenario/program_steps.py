@@ -11,7 +11,7 @@ from cluster.scenario.stage import Stage
 from cluster.scenario.step import DEFAULT_SECONDS, Place, Step
 from cluster.topology.fields import Duration
 from cluster.topology.names import known_task
-from cluster.topology.roles import GRACE_SECONDS
+from cluster.topology.roles import GRACE_SECONDS, STALL_SECONDS
 
 
 class _WaitingStep(Step, frozen=True):
@@ -34,6 +34,7 @@ class Launch(_WaitingStep, frozen=True):
     max_restarts: int = 0
     restart: Restart = Restart.GROUP
     grace: Duration = Duration(GRACE_SECONDS)
+    stall: Duration = Duration(STALL_SECONDS)
 
     def _arguments(self, stage: Stage) -> dict[str, Any]:
         programs = [
@@ -55,6 +56,7 @@ class Launch(_WaitingStep, frozen=True):
             "gpus": self.gpus,
             "max_restarts": self.max_restarts,
             "restart": self.restart,
+            "stall": self.stall,
             "grace": self.grace,
             "timeout": stage.timeout,
             "output": None,

@@ -142,6 +142,11 @@ class ClusterConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
                     raise ConfigError(f"{name}: {error}") from None
         return msgspec.structs.replace(self, **changes)
 
+    def for_tracing(self) -> ClusterConfig:
+        if self.network is Network.TRUSTED:
+            raise ConfigError("a trace needs the proxy, which a trusted network goes without")
+        return self.with_options(network=Network.PROXIED)
+
     def resized(self, sizes: ClusterConfig) -> ClusterConfig:
         """A copy in which the jobs of `sizes` have its tasks, and keep their other settings."""
         jobs = {

@@ -13,7 +13,7 @@ from cluster.topology.config import ClusterConfig
 from cluster.topology.job import Gpus, Job
 from cluster.topology.names import TaskName
 
-GRACE_SECONDS = 30
+GRACE_SECONDS, STALL_SECONDS = 30, 60
 DISPATCHER, DATA_WORKER = TaskName("data_dispatcher:0"), "data_worker"
 DATA_JOBS = (DISPATCHER.job, DATA_WORKER)
 # TensorFlow's strategies refuse a cluster with any other job, and wait for an evaluator as if it were a server.
@@ -69,6 +69,9 @@ class Roles:
 
     def does_work(self, job: str) -> bool:
         return self.runs_program(job) and job not in self.sidecars
+
+    def works_in_step(self, job: str) -> bool:
+        return self.does_work(job) and job not in ("ps", _EVALUATOR)
 
     def is_known_to_others(self, job: str) -> bool:
         """Whether the others must start again when it changes. Data workers sign on by themselves."""

@@ -52,6 +52,21 @@ class TaskStatus:
 
 
 @dataclass(frozen=True)
+class Usage:
+    """Of a task and all that it has started. `cpu` is in percent of one core, and `memory` in bytes.
+
+    `waiting` is the share of the time that a program sat idle in TensorFlow, as it does in a collective.
+    """
+
+    cpu: float | None
+    memory: int | None
+    waiting: float | None
+    place: str
+    is_straggler: bool
+    last_line: str
+
+
+@dataclass(frozen=True)
 class ClusterState:
     id: int = 0
     version: int = 0

@@ -56,11 +56,11 @@ def test_terminal_gets_no_control_characters(failed_run):
 
 
 def test_page_is_self_contained_and_text_stays_text(failed_run):
-    tags, classes, text = set(), set(), []
+    tags, classes, text = [], set(), []
 
     class Page(HTMLParser):
         def handle_starttag(self, tag, attributes):
-            tags.add(tag)
+            tags.append(tag)
             classes.add(dict(attributes).get("class"))
             assert all(name != "src" and (name != "href" or value.startswith("#")) for name, value in attributes)
 
@@ -68,8 +68,8 @@ def test_page_is_self_contained_and_text_stays_text(failed_run):
             text.append(data)
 
     Page().feed((failed_run[0] / "page.html").read_text())
-    assert "script" not in tags
-    assert {"step", "step failed", "dead", "fault", "running"} <= classes
+    assert tags.count("script") == 1
+    assert {"step", "failed", "dead", "fault", "running"} <= classes
     assert {"worker:0", "ps:0", "Log of ps:0"} <= set(text)
     assert "graph pass fails on ps:0" in "".join(text)
     assert "<b>.json" in "".join(text)

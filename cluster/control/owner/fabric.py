@@ -6,15 +6,18 @@ import contextlib
 import secrets
 import threading
 from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 from cluster.control.owner.sites import Site, Sites
 from cluster.errors import ClusterError, StartError
+from cluster.events import Calls, Traffic
 from cluster.network.plan import Destination, ProxyPlan
 from cluster.network.sockets import sever_calls_to
 from cluster.topology.config import ClusterConfig, Network
 from cluster.topology.fault_kind import FaultKind, LinkFault
 from cluster.topology.job import LOOPBACK, Address
 
+T = TypeVar("T")
 _LISTEN_ATTEMPTS = 20
 _REFUSE_SECONDS = 0.2
 _NO_PORT = "the proxies found no port that is free on all hosts"
@@ -134,6 +137,16 @@ class Fabric:
     def reset(self, link: LinkFault) -> None:
         self._ask(self._sites.with_proxies, lambda site: site.proxy.reset(link))
 
+    def traffic(self) -> dict[tuple[str, str], Traffic]:
+        links: dict[tuple[str, str], Traffic] = {}
+        for counted in self._ask(self._sites.with_proxies, lambda site: site.proxy.traffic()):
+            for link, traffic in counted.items():
+                links[link] = links.get(link, Traffic()).plus(*traffic)
+        return links
+
+    def take_calls(self, go_on: bool) -> list[Calls]:
+        return self._ask(self._sites.with_proxies, lambda site: site.proxy.take_calls(go_on))
+
     def _publish(self) -> None:
         self._ask(self._sites.with_proxies, lambda site: site.proxy.follow(self._plan_for(site)))
 
@@ -147,7 +160,7 @@ class Fabric:
     def _gateway(self, site: Site, seen_from: Site) -> str | None:
         return None if site is seen_from else self.gateways[site]
 
-    def _ask(self, sites: list[Site], request: Callable[[Site], object]) -> list[object]:
+    def _ask(self, sites: list[Site], request: Callable[[Site], T]) -> list[T]:
         answers = []
         for site in sites:
             try:

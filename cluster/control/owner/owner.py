@@ -10,16 +10,17 @@ import signal
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
+from cluster.control.owner.call_feed import CallFeed
 from cluster.control.owner.dead_clients import close_context
 from cluster.control.owner.fault_book import NEEDS_PROXY, FaultBook
 from cluster.control.owner.link_check import check_links
-from cluster.control.owner.slot import Slot
+from cluster.control.owner.slot import Life, Slot
 from cluster.control.owner.state_store import StateStore
 from cluster.control.owner.supervisor import Supervisor
 from cluster.errors import ClusterError, Code, ConfigError, RemoteError
-from cluster.events import Event, FaultEvent, History, TaskEvent
+from cluster.events import Event, FaultEvent, History, TaskEvent, Traffic
 from cluster.hosts.work.kind import Work
 from cluster.network.plan import Destination
 from cluster.topology.config import ClusterConfig
@@ -29,7 +30,10 @@ from cluster.topology.job import MAX_TASKS, Address, Job, Tasks
 from cluster.topology.names import TaskName, known_task
 from cluster.topology.numbering import Numbering, client_name
 from cluster.topology.roles import Roles
-from cluster.topology.state import ClusterState, KillOutcome, TaskStatus
+from cluster.topology.state import ClusterState, KillOutcome, TaskStatus, Usage
+
+if TYPE_CHECKING:
+    from cluster.control.stacks import Stacks
 
 _logger = logging.getLogger(__name__)
 _GENTLE_SIGNAL_SECONDS = 2.0
@@ -69,6 +73,7 @@ class Owner:
         self._log_dir = tempfile.mkdtemp(prefix="tfcluster-logs-") if self._is_scratch else _made_folder(log_dir)
         self.supervisor = Supervisor(config, self.store, history, self._log_dir, self._is_scratch)
         self.faults = FaultBook(self.supervisor, self.store, history, config.in_process)
+        self.calls = CallFeed(self.supervisor.fabric, history)
         self.launch: Regrouping | None = None
         self._reaches_clients = False
         self._numbering = Numbering(config.addresses)
@@ -82,6 +87,7 @@ class Owner:
             _logger.info("starting %s", ", ".join(self._config.addresses))
             self.supervisor.roles, slots = roles, self.supervisor.slots
             self.supervisor.connect(programs)
+            self.calls.hand_over()
             # Fixed ports first, so that none of them is picked as an unused one.
             wanted = self._config.addresses
             for name in sorted(wanted, key=lambda name: not wanted[name].port):
@@ -110,6 +116,7 @@ class Owner:
             _logger.info("stopping the cluster")
             self.store.publish(stopped=True)
             try:
+                self.calls.close()
                 self.supervisor.close()
             finally:
                 if self._is_scratch and self._log_dir:
@@ -134,6 +141,27 @@ class Owner:
 
     def events(self) -> list[Event]:
         return list(self._history.events)
+
+    def life_of(self, task: str) -> Life | None:
+        slot = self.supervisor.slots.get(TaskName(task))
+        return slot.life if slot else None
+
+    def stacks(self, tasks: Sequence[TaskName]) -> Stacks:
+        from cluster.control.owner.watching import stacks_of
+
+        return stacks_of([self._slot(task).life for task in tasks])
+
+    def usage(self, seconds: float) -> dict[TaskName, Usage]:
+        from cluster.control.owner.watching import measure
+
+        lives = [slot.life for slot in list(self.supervisor.slots.values())]
+        peers = [life.task.name for life in lives if self.supervisor.roles.works_in_step(life.task.name.job)]
+        return measure(lives, peers if self.launch else [], seconds)
+
+    def traffic(self) -> dict[tuple[str, str], Traffic]:
+        if not self.supervisor.fabric.is_proxied:
+            raise ConfigError("traffic is counted by the proxy, so start the cluster with network='proxied'")
+        return self.supervisor.fabric.traffic()
 
     def _slot(self, task: TaskName) -> Slot:
         return self.supervisor.slots[known_task(task, self.supervisor.slots)]

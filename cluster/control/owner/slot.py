@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,6 +39,7 @@ class Life:
     traceback: str = ""
     finished_at: float | None = None
     returned: bytes | None = None
+    asked_for_stack_at: float = -math.inf
     is_preempted: bool = False
     was_terminated: bool = False
     # None until it has been warned, and its host has said whether it handles SIGTERM.

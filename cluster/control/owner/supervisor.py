@@ -30,7 +30,8 @@ from cluster.topology.roles import Roles, serves_by_convention
 from cluster.topology.state import STOPPED_WITH_CLUSTER, State, TaskStatus
 
 _REAP_SECONDS = 30.0
-_LOG_TAIL_LINES = 12
+_LOG_TAIL_LINES, _OUTPUT_LINES = 12, 60
+_ENDINGS = ("finished", "killed", "died")
 
 
 def _working_folder() -> str:
@@ -311,4 +312,10 @@ class Supervisor:
         self.fabric.mark_down(life.site, life.task.address, life.task.life)
 
     def _record(self, task: TaskStatus, change: str, detail: str = "") -> None:
-        self._history.note(TaskEvent(task=task.name, change=change, detail=detail, log_tail=task.log_tail))
+        attempt, has_output = task.attempt if task.is_program else None, task.is_program and change in _ENDINGS
+        output = "\n".join(logs.shown_tail(task.log_files[-2:], _OUTPUT_LINES)) if has_output else ""
+        self._history.note(
+            TaskEvent(
+                task=task.name, change=change, detail=detail, log_tail=task.log_tail, attempt=attempt, output=output
+            )
+        )

@@ -27,7 +27,7 @@ _FRAME = re.compile(r'^( +)File ".*\n(\1 +.*\n)*', re.MULTILINE)
 _LOG_LINES, _SEARCHED_LINES = 20, 400
 # TensorFlow takes 10 s to miss a peer, and more to say so.
 _RECENT_SECONDS = 30.0
-_IN_STEP = "Every worker must run the same collectives: the same number of batches, and each save too."
+IN_STEP = "Every worker must run the same collectives: the same number of batches, and each save too."
 
 
 class Circumstances(NamedTuple):
@@ -134,7 +134,7 @@ def findings(task: str, known: Circumstances) -> Iterator[Finding]:
         if life.resumed_at and now - life.resumed_at < _RECENT_SECONDS:
             yield Finding(name, "had been paused")
     for _, name in sorted((life.finished_at, name) for name, life in peers.items() if life.finished_at):
-        yield Finding(name, "had already finished", _IN_STEP)
+        yield Finding(name, "had already finished", IN_STEP)
     past = [(event.description, event.tasks) for event in recent if isinstance(event, FaultEvent)]
     for description, tasks in [*((str(fault), fault.tasks) for fault in known.faults), *past]:
         if hit := next((name for name in [*peers, task] if name in tasks), None):

@@ -22,9 +22,9 @@ from typing import Any
 
 import cloudpickle
 
-from cluster.control.programs.output import Output
+from cluster.control.programs.output import Output, Screen
 from cluster.errors import ConfigError, within
-from cluster.hosts.site.sitecustomize import KERAS_FIXES
+from cluster.hosts.site.sitecustomize import DEBUGGER, KERAS_FIXES
 from cluster.hosts.work.data_service import DataServer
 from cluster.hosts.work.kind import Preload, Work
 from cluster.hosts.work.program import Program
@@ -57,6 +57,7 @@ class LaunchPlan:
     max_restarts: int
     restart: Restart
     grace: float
+    stall: float
     timeout: float | None
     output: Output | None
 
@@ -79,6 +80,7 @@ class LaunchPlan:
         max_restarts: int,
         restart: str,
         grace: object,
+        stall: object,
         timeout: object,
         output: Output | None,
     ) -> LaunchPlan:
@@ -96,6 +98,8 @@ class LaunchPlan:
         variables = check_environment(convert(env or {}, dict[str, str]))
         if not keras_fixes:
             variables = {**variables, KERAS_FIXES: "0"}
+        if isinstance(output, Screen):
+            variables = {**variables, DEBUGGER: "1"}
         is_local = not (config.hosts or config.slurm)
         default = None
         if callable(program):
@@ -118,6 +122,7 @@ class LaunchPlan:
             _count("max_restarts", max_restarts),
             convert(restart, Restart),
             Duration.parse(grace),
+            Duration.parse(stall),
             None if timeout is None else Duration.parse(timeout),
             output,
         )

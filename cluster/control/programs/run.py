@@ -6,32 +6,34 @@ import collections
 import os
 import pickle
 import signal
+import textwrap
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 from cluster.control import logs
 from cluster.control.owner.owner import Owner
 from cluster.control.owner.slot import Life, Serving
+from cluster.control.owner.watching import stacks_of
 from cluster.control.programs import blame
 from cluster.control.programs.group import Group
 from cluster.control.programs.launch_plan import LaunchPlan, Restart
-from cluster.control.programs.output import print_prefixed
+from cluster.control.programs.output import Screen
 from cluster.control.programs.printer import Printer
 from cluster.control.programs.servers import ServerWatch
 from cluster.control.programs.signal_relay import SignalRelay
-from cluster.errors import ConfigError, ProgramError
+from cluster.control.programs.stall import StallWatch, likely_cause
+from cluster.errors import ClusterError, ConfigError, ProgramError
 from cluster.events import History, Remark, TaskEvent
 from cluster.spawn import WARNINGS
 from cluster.topology.fields import Duration, Signal, signal_name
 from cluster.topology.state import State
 
-_POLL_SECONDS = 0.02
+# Any change of a task wakes the run at once. This is for timers, and for signals, whose handlers can take no lock.
+_POLL_SECONDS = 0.2
 # How long a failure that looks like a casualty waits for its cause to show.
 _CAUSE_SECONDS = 2.0
-_ABORT_SECONDS = 2.0
-_STACK_LINES = 200
 # An attempt this short has failed at once. From the second in a row, the wait before the next one doubles.
 _AT_ONCE_SECONDS = 10.0
 _FIRST_BACKOFF_SECONDS, _LAST_BACKOFF_SECONDS = 1.0, 30.0
@@ -42,12 +44,15 @@ _SPREAD_SECONDS, _SLURM_SPREAD_SECONDS = 0.05, 0.5
 class Run:
     """The first failure ends the run, or restarts it. `setbacks` lists the failures so far."""
 
-    def __init__(self, owner: Owner, plan: LaunchPlan, history: History) -> None:
+    def __init__(
+        self, owner: Owner, plan: LaunchPlan, history: History, on_end: Callable[[Exception | None], None]
+    ) -> None:
         self.setbacks: list[blame.Setback] = []
         self._owner = owner
         self._plan = plan
         self._roles = plan.roles
         self._history = history
+        self._on_end = on_end
         self._error: Exception | None = None
         self._returned: dict[str, bytes | None] = {}
         # A signal handler adds to it, so it takes no lock.
@@ -56,12 +61,14 @@ class Run:
         self._relay: SignalRelay | None = None
         self._group = Group(owner, plan, self._say, self._is_ending)
         self._servers = ServerWatch(owner.supervisor, self._say)
+        self._stalls = StallWatch(plan.stall)
+        self._last_stall = ""
         self._quick_failures = 0
         self._restart_at = 0.0
         with owner.changing():
             # Lives whose end is no failure of this run, or has been dealt with.
             self._settled = {slot.life for slot in self._group.slots if slot.life.is_over}
-            self._printer = Printer(owner.state, plan.roles, plan.output)
+            self._printer = Printer(owner, plan.roles, plan.output)
             self._group.form()
         self._began = time.monotonic()
         self._printer.start()
@@ -70,6 +77,13 @@ class Run:
     @property
     def is_finished(self) -> bool:
         return self._ended.is_set()
+
+    def when_finished(self, callback: Callable[[], None]) -> None:
+        def wait_and_call() -> None:
+            self._ended.wait()
+            callback()
+
+        threading.Thread(target=wait_and_call, daemon=True).start()
 
     def wait(self, timeout: float | None = None) -> dict[str, Any]:
         """What each task's function returned (None for a script). Raises ProgramError if the run failed.
@@ -93,6 +107,7 @@ class Run:
     def stop(self, at_once: bool = False) -> None:
         """End the program and all that it started. What handles SIGTERM gets the grace, unless Ctrl-C comes."""
         self._signals.append(signal.SIGTERM)
+        self._owner.store.publish()
         try:
             if not at_once:
                 self._ended.wait()
@@ -116,8 +131,8 @@ class Run:
 
     def _say(self, text: str) -> None:
         self._history.note(Remark(text=text))
-        if self._plan.output is print_prefixed:
-            print_prefixed("tfcluster", text, False)
+        if isinstance(self._plan.output, Screen):
+            self._plan.output.remark(text)
 
     def _lives(self) -> list[Life]:
         return [slot.life for slot in self._group.slots]
@@ -143,6 +158,10 @@ class Run:
             try:
                 with self._owner.lock:
                     self._group.dissolve()
+                    self._owner.calls.hand_over()
+                self._on_end(self._error)
+            except ClusterError as error:
+                self._error = self._error or error
             finally:
                 self._ended.set()
                 self._printer.finish()
@@ -155,6 +174,7 @@ class Run:
             return True
         if self._plan.timeout and time.monotonic() - self._began > self._plan.timeout:
             raise self._time_out()
+        self._notice_a_stall()
         return False
 
     def _has_finished(self) -> bool:
@@ -233,7 +253,7 @@ class Run:
         failed = self._failed()
         first = blame.find_cause(failed)
         finding, was_killed = blame.explain(first, self._circumstances(first)), first.was_asked_to_end
-        running = [life for life in self._lives() if not life.is_over and self._roles.does_work(life.task.name.job)]
+        running = self._running()
         if not (may_restart := len(self.setbacks) < self._plan.max_restarts):
             self._group.stop([slot for slot in self._group.slots if slot.program])
         elif self._plan.restart is Restart.TASK:
@@ -255,29 +275,41 @@ class Run:
             TaskEvent(task=setback.task, change="blamed", detail=f"{detail} in {delay:g} s" if delay else detail)
         )
 
-    def _time_out(self) -> ProgramError:
-        running = [life for life in self._lives() if not life.is_over and self._roles.does_work(life.task.name.job)]
-        message, task = f"The program did not finish in {self._plan.timeout:g} s", None
-        if running:
-            waiting = next(
-                (life for life in running if not life.finished_at and life.task.state is State.RUNNING), running[0]
-            )
-            finding = next(blame.findings(waiting.task.name, self._circumstances(waiting)), None)
-            message += f", and {finding.task} {finding.what}" if finding else ""
-            task = finding.task if finding else running[0].task.name
-        return ProgramError(f"{message}.{self._abort_for_stacks(running)}", task)
+    def _watched(self) -> list[Life]:
+        return [life for life in self._lives() if life.task.name.job not in self._roles.sidecars]
 
-    def _abort_for_stacks(self, running: Sequence[Life]) -> str:
-        # Python's fault handler prints every thread's stack on an abort, even while TensorFlow holds the GIL.
-        self._owner.supervisor.signal(running, signal.SIGABRT, _ABORT_SECONDS)
-        stacks = ""
-        for life in running:
-            stack = logs.tail(life.own_logs[-1:], _STACK_LINES).rpartition("Fatal Python error: Aborted")[2]
-            lines = stack.partition("\nExtension modules:")[0].strip().splitlines()
-            own = ("cluster/hosts/", "<string>", "<frozen runpy>")
-            shown = "\n".join(line for line in lines if not any(part in line for part in own))
-            stacks += f"\n\n{life.task.name} was at:\n{shown}"
-        return stacks
+    def _notice_a_stall(self) -> None:
+        debugging = self._printer.debugging
+        is_excused = bool(self._group.due or (debugging and debugging.is_under_way))
+        if not self._stalls.has_just_stalled(self._watched(), is_excused):
+            return
+        # A program that sleeps between its steps stalls again and again at one place.
+        if (view := self._where_tasks_are()) != self._last_stall:
+            self._last_stall = view
+            self._say(f"no progress for {self._plan.stall:g} s; the run goes on. {view}")
+
+    def _where_tasks_are(self) -> str:
+        stacks = stacks_of(self._watched())
+        cause = likely_cause(stacks, self._finding())
+        details = [textwrap.indent(str(group), "  ") for group in stacks if group.threads]
+        return "\n".join(filter(None, [f"{stacks.headline}.", cause, *details]))
+
+    def _running(self) -> list[Life]:
+        return [life for life in self._lives() if not life.is_over and self._roles.does_work(life.task.name.job)]
+
+    def _finding(self) -> blame.Finding | None:
+        """Why the tasks that are still running may be waiting."""
+        running = self._running()
+        waiting = [life for life in running if not life.finished_at and life.task.state is State.RUNNING] or running
+        return next(blame.findings(waiting[0].task.name, self._circumstances(waiting[0])), None) if waiting else None
+
+    def _time_out(self) -> ProgramError:
+        finding = self._finding()
+        task = finding.task if finding else next((life.task.name for life in self._running()), None)
+        cause = f", and {finding.task} {finding.what}" if finding else ""
+        return ProgramError(
+            f"The program did not finish in {self._plan.timeout:g} s{cause}.\n\n{self._where_tasks_are()}", task
+        )
 
 
 def backoff_seconds(quick_failures: int) -> float:

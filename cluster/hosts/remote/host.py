@@ -146,6 +146,12 @@ class RemoteHost:
         self._outbox.put(request)
         return answer.result().outcome()
 
+    def _ask_if_there(self, method: str, *arguments: object) -> Any:
+        """None if the host is lost, which shows as its tasks being dead."""
+        with contextlib.suppress(StartError):
+            return self._ask(method, *arguments)
+        return None
+
     def prepare(self, preload: Preload, job_env: Mapping[str, str]) -> None:
         self._ask("prepare", preload, job_env)
 
@@ -153,8 +159,7 @@ class RemoteHost:
         return int(self._ask("reserve", port, exposed))
 
     def release(self, port: int) -> None:
-        with contextlib.suppress(StartError):
-            self._ask("release", port)
+        self._ask_if_there("release", port)
 
     def start(self, spec: TaskSpec) -> None:
         paths = {spec.stdout, spec.stderr}
@@ -165,17 +170,22 @@ class RemoteHost:
         self._ask("await_ready", life)
 
     def signal(self, life: int, number: int) -> None:
-        with contextlib.suppress(StartError):
-            self._ask("signal", life, int(number))
+        self._ask_if_there("signal", life, int(number))
 
     def warn(self, life: int, number: int) -> None:
-        with contextlib.suppress(StartError):
-            self._ask("warn", life, int(number))
+        self._ask_if_there("warn", life, int(number))
 
     def activity(self, life: int) -> Activity:
-        with contextlib.suppress(StartError):
-            return Activity(*self._ask("activity", life))
-        return Activity()
+        return self._ask_if_there("activity", life) or Activity()
+
+    def memory(self, life: int) -> Any:
+        return self._ask_if_there("memory", life)
+
+    def snapshot(self, life: int) -> Any:
+        return self._ask_if_there("snapshot", life)
+
+    def type_into_debugger(self, life: int, token: str, line: str) -> bool:
+        return bool(self._ask_if_there("type_into_debugger", life, token, line))
 
     def gpus(self) -> list[str]:
         return list(self._ask("gpus"))
@@ -187,8 +197,7 @@ class RemoteHost:
         return bool(self._ask("takes_early_calls"))
 
     def arm(self, life: int, faults: Mapping[int, FunctionFailure], wait: bool) -> None:
-        with contextlib.suppress(StartError):
-            self._ask("arm", life, faults, wait)
+        self._ask_if_there("arm", life, faults, wait)
 
     def graph_pass_obstacle(self) -> str | None:
         return self._ask("graph_pass_obstacle")  # type: ignore[no-any-return]

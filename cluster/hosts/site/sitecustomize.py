@@ -1,4 +1,4 @@
-"""What tfcluster adds to TensorFlow inside a user's program.
+"""What tfcluster adds to Python and TensorFlow inside a user's program.
 
 Python imports this file at start from the PYTHONPATH that tfcluster gives a program. That may be any Python, with a
 `cluster` of its own, so the file imports nothing of ours.
@@ -20,6 +20,11 @@ KERAS_FIXES = "TFCLUSTER_KERAS_FIXES"
 # A process shows each of these as the name of an open file. So its host sees it whatever wrappers lie between the two,
 # and like a signal handler it lasts through fork and ends at exec.
 SERVES, THREAD_SERVES, SWALLOWS_SIGTERM = "tfcluster-serves", "tfcluster-thread-serves", "tfcluster-swallows-sigterm"
+STACKS, DEBUGS = "tfcluster-stacks", "tfcluster-debugs"
+# SIGURG, which does nothing to a process that has no handler for it.
+STACK_SIGNAL = 23
+# Set if the launcher has a terminal or pipes for pdb. A line of stdout with this prefix is a word to it.
+DEBUGGER, DEBUGGER_SAYS = "TFCLUSTER_DEBUGGER", "tfcluster: debugger "
 _kept_for_life: list[object] = []
 
 
@@ -49,6 +54,36 @@ class _ImportHook:
 
             spec.loader.exec_module = load_and_tell
         return spec
+
+
+def adapt_python() -> None:
+    if "TFCLUSTER_TASK" in os.environ and hasattr(os, "memfd_create"):
+        import faulthandler
+
+        with open(os.memfd_create(STACKS)) as stacks:
+            # To append, since the host empties it.
+            descriptor = os.open(f"/proc/self/fd/{stacks.fileno()}", os.O_WRONLY | os.O_APPEND)
+        faulthandler.register(STACK_SIGNAL, descriptor, all_threads=False)
+        sys.breakpointhook = _breakpoint
+    after_import("tensorflow", adapt_tensorflow)
+
+
+def _breakpoint(*arguments: Any, **keywords: Any) -> None:
+    if os.environ.get("PYTHONBREAKPOINT"):
+        sys.__breakpointhook__(*arguments, **keywords)
+    elif DEBUGGER in os.environ:
+        _load("_tfcluster_debugger", "debugger.py").stop_at(sys._getframe(1), DEBUGS, DEBUGGER_SAYS)
+    else:
+        print("tfcluster: breakpoint() is skipped, since this launch has no terminal", file=sys.stderr)
+
+
+def _load(name: str, path: str) -> Any:
+    import importlib.util
+
+    if name not in sys.modules:
+        spec: Any = importlib.util.spec_from_file_location(name, os.path.normpath(os.path.join(__file__, "..", path)))
+        spec.loader.exec_module(sys.modules.setdefault(name, importlib.util.module_from_spec(spec)))
+    return sys.modules[name]
 
 
 def adapt_tensorflow() -> None:
@@ -149,17 +184,7 @@ def _insist_on_gpus(list_devices: Callable[[], list[bytes]]) -> list[bytes]:
 def _fix_keras_too(make: Callable[..., None], strategy: Any, *arguments: object, **keywords: object) -> None:
     make(strategy, *arguments, **keywords)
     if strategy.extended._num_workers > 1 or hasattr(strategy.extended, "_num_ps"):
-        after_import("keras", _enable_keras_fixes)
-
-
-def _enable_keras_fixes() -> None:
-    import importlib.util
-
-    path = os.path.normpath(os.path.join(__file__, "../../../keras/__init__.py"))
-    spec: Any = importlib.util.spec_from_file_location("_tfcluster_keras", path)
-    if spec.name not in sys.modules:
-        spec.loader.exec_module(sys.modules.setdefault(spec.name, importlib.util.module_from_spec(spec)))
-        sys.modules[spec.name].enable()
+        after_import("keras", _load("_tfcluster_keras", "../../keras/__init__.py").enable)
 
 
 def _pick_guarded_port(command: str) -> int:
@@ -200,5 +225,5 @@ def _step_aside() -> None:
 
 
 if __name__ == "sitecustomize":
-    after_import("tensorflow", adapt_tensorflow)
+    adapt_python()
     _step_aside()

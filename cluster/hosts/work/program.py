@@ -20,7 +20,7 @@ from typing import ClassVar, Literal
 
 import cloudpickle
 
-from cluster.hosts.site.sitecustomize import adapt_tensorflow, after_import
+from cluster.hosts.site.sitecustomize import adapt_python
 from cluster.hosts.work.kind import Preload
 
 
@@ -110,7 +110,7 @@ def _start_afresh(program: Program) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
-    after_import("tensorflow", adapt_tensorflow)
+    adapt_python()
     # The program may have a module of its own by that name.
     _OWN_MODULES.extend(sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] == "cluster")
     sys.argv = list(program.argv) or [""]

@@ -162,9 +162,7 @@ def test_timeout_shows_stacks(start):
         print("waiting")
         threading.Event().wait()
 
-    with pytest.raises(
-        ProgramError, match=r"(?s)did not finish.*worker:0 was at.*stuck_here.*worker:1 was at.*stuck_here"
-    ):
+    with pytest.raises(ProgramError, match=r"(?s)did not finish.*worker:0,1 at .* in stuck_here"):
         start({"worker": 2}).launch(stuck_here, timeout=3, output=None).wait()
 
 

@@ -1,0 +1,77 @@
+"""The launcher's end of `breakpoint()`: lends its stdin to one task's pdb at a time. See `hosts/site/debugger.py`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import select
+from collections.abc import Callable
+
+from cluster.control.owner.slot import Life
+from cluster.control.programs.output import Screen
+from cluster.hosts.site.sitecustomize import DEBUGGER_SAYS
+
+_WORD = re.compile(rf"(.*){DEBUGGER_SAYS}([0-9a-f]{{8}}) (waits|asks|leaves) ?(.*)", re.DOTALL)
+
+
+class Debugging:
+    """Never blocks, so that the run can end while a prompt waits."""
+
+    def __init__(self, screen: Screen, life_of: Callable[[str], Life | None]) -> None:
+        self._screen = screen
+        self._life_of = life_of
+        # The first has its turn.
+        self._queue: list[tuple[Life, str]] = []
+        self._has_begun = self.is_at_prompt = False
+        self._typed = b""
+
+    @property
+    def is_under_way(self) -> bool:
+        return bool(self._queue)
+
+    def takes(self, task: str, line: str) -> bool:
+        """Whether this line of stdout was a debugger's word to us."""
+        if DEBUGGER_SAYS not in line or not (found := _WORD.fullmatch(line)) or not (life := self._life_of(task)):
+            return False
+        unfinished, token, word, prompt = found.groups()
+        if unfinished:
+            self._screen(task, unfinished, True)
+        if word == "waits":
+            self._queue.append((life, token))
+        elif self._queue[:1] == [(life, token)]:
+            if word == "asks":
+                self.is_at_prompt = True
+                self._screen.prompt(task, prompt)
+            else:
+                self._next_turn()
+        return True
+
+    def serve(self) -> None:
+        if not self._queue:
+            return
+        life, token = self._queue[0]
+        if not self._has_begun:
+            self._has_begun, line = True, "\n"
+            self._screen.debugs(life.task.name)
+        elif line := self._read_line() if self.is_at_prompt else "":
+            self.is_at_prompt = False
+            self._screen.answered(line)
+        if life.is_over or (line and not life.site.host.type_into_debugger(life.task.life, token, line)):
+            self._next_turn()
+
+    def _next_turn(self) -> None:
+        self._queue.pop(0)
+        self._has_begun = self.is_at_prompt = False
+
+    def _read_line(self) -> str:
+        """A byte at a time, so that what follows is left for the next task. With no more input, the program goes on."""
+        while not self._typed.endswith(b"\n"):
+            byte = b""
+            with contextlib.suppress(OSError):
+                if not select.select([0], [], [], 0)[0]:
+                    return ""
+                byte = os.read(0, 1)
+            self._typed += byte or (b"\n" if self._typed else b"continue\n")
+        line, self._typed = self._typed.decode(errors="replace"), b""
+        return line
