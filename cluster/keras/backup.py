@@ -30,9 +30,9 @@ def _seeds(model: Any) -> list[Any]:
 
 
 @replaces(f"{_BACKUP}._save_model")
-def _save(original: Function, self: Any) -> None:
+def _save(original: Function, self: Any) -> Any:
     if not (current := session.current()):
-        return original(self)  # type: ignore[no-any-return]
+        return original(self)
     if _is_left_to_the_leader():
         return None
     if _files.exists(folder := _files.join(self.backup_dir, _WRITING)):
@@ -58,9 +58,9 @@ def _move_into_place(backup_folder: str) -> None:
 
 
 @replaces(f"{_BACKUP}.on_train_begin")
-def _restore(original: Function, self: Any, logs: Any = None) -> None:
+def _restore(original: Function, self: Any, logs: Any = None) -> Any:
     if not (current := session.current()):
-        return original(self, logs)  # type: ignore[no-any-return]
+        return original(self, logs)
     if _is_left_to_the_leader():
         return None
     _move_into_place(self.backup_dir)

@@ -17,9 +17,9 @@ _SHARDING_OPS = ("ShardDataset", "DataServiceDataset")
 
 
 @replaces(f"{_EPOCH_ITERATOR}.__init__")
-def _read_undistributed(original: Function, self: Any, distribute_strategy: Any = None, **options: Any) -> None:
+def _read_undistributed(original: Function, self: Any, distribute_strategy: Any = None, **options: Any) -> Any:
     if not (current := session.current()):
-        return original(self, distribute_strategy, **options)  # type: ignore[no-any-return]
+        return original(self, distribute_strategy, **options)
     source, is_share = options["x"], False
     if not current.is_mirrored:
         source = _for_the_chief(source)

@@ -44,6 +44,16 @@ def _loop_over_own_rows(
         return tf.nest.map_structure(mark, original(self, sequences, own(initial_state), own(mask), training))
 
 
+@replaces("keras.layers:BatchNormalization._moments")
+def _synchronize_once(original: Function, self: Any, *arguments: Any) -> Any:
+    """Its moments are those of the global batch in any case, and its own way has a custom gradient."""
+    asked, self.synchronized = self.synchronized, self.synchronized and not tracer.current()
+    try:
+        return original(self, *arguments)
+    finally:
+        self.synchronized = asked
+
+
 @replaces("keras.random:SeedGenerator.next")
 def _draw_for_the_global_batch(original: Function, self: Any, *arguments: Any, **keywords: Any) -> Any:
     if (tracing := tracer.current()) and tracing.is_paused:

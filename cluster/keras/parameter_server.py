@@ -12,6 +12,7 @@ import keras
 import tensorflow as tf
 
 from . import data, session
+from .messages import KerasError, say_once
 from .replacing import Function, replaced_for_now, replaces
 from .session import Session
 
@@ -25,6 +26,12 @@ class RemoteStep:
     """Returns the logs of the latest step that has finished."""
 
     def __init__(self, made_in: Session, function: Function) -> None:
+        if getattr(made_in.model.optimizer, "gradient_accumulation_steps", None):
+            raise KerasError(
+                "Steps on parameter servers overlap, so they cannot accumulate gradients. Use a larger batch."
+            )
+        if made_in.model.run_eagerly:
+            say_once("run_eagerly is ignored, since a step runs on another task")
         self._model = made_in.model
         self._strategy = made_in.strategy
         self._function = function
@@ -75,3 +82,16 @@ def _finish_the_epoch(original: Function, self: Any) -> Iterator[None]:
         yield
     if (current := session.current()) and not current.is_mirrored:
         _coordinator(current.strategy).join()
+
+
+@replaces("keras.src.backend:Variable._initialize")
+def _keep_in_one_piece(original: Function, self: Any, value: Any) -> Any:
+    extended = tf.distribute.get_strategy().extended
+    if not (partitioner := getattr(extended, "_variable_partitioner", None)):
+        return original(self, value)
+    say_once("Keras 3 cannot use a variable that is partitioned, so each of its own lies whole on one parameter server")
+    extended._variable_partitioner = None
+    try:
+        return original(self, value)
+    finally:
+        extended._variable_partitioner = partitioner

@@ -9,13 +9,14 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import keras
 import tensorflow as tf
 from tensorflow.python.distribute import distribute_lib
 
+from . import metrics
 from .replacing import Function, replaces
 from .team import Team, team_of
 
@@ -29,8 +30,6 @@ class Session:
     model: Any
     strategy: Any
     trains: bool
-    # For each variable of a metric that `use_own_metrics` has changed, what it was.
-    _distributed: list[tuple[Any, Any]] = field(default_factory=list)
     # The rest is for `fit`.
     needs_aligning: bool = False
     may_stop_at_any_batch: bool = False
@@ -54,21 +53,6 @@ class Session:
         self.team.align([variable for owner in owners for variable in owner.variables])
         self.needs_aligning = False
 
-    def use_own_metrics(self) -> None:
-        """Every worker has the whole of each metric, so to read one must not add them up."""
-        for variable in (variable for metric in self.model.metrics for variable in metric.variables):
-            if isinstance(variable._value, tf.distribute.DistributedValues):
-                self._distributed.append((variable, variable._value))
-                variable._value = variable._value._primary
-
-    def give_metrics_back(self) -> None:
-        """From now on TensorFlow does add them up, so only the leader's may count."""
-        for variable, distributed in self._distributed:
-            if self.strategy.extended._id_in_cluster and variable.aggregation == "sum":
-                variable.assign(tf.zeros_like(variable))
-            variable._value = distributed
-        self._distributed.clear()
-
 
 def current() -> Session | None:
     return getattr(_thread, "session", None)
@@ -87,8 +71,8 @@ def entered(session: Session) -> Iterator[None]:
         stack.callback(setattr, _thread, "session", outer)
         if session.is_mirrored and session is not outer:
             stack.enter_context(outside_any_scope())
-            stack.callback(session.give_metrics_back)
-            session.use_own_metrics()
+            stack.callback(metrics.give_back_those_of_the_script, session.model)
+            metrics.use_own_copies(session.model)
         yield
 
 

@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 from tensorflow.python.distribute import values_util
 
-from . import loss
+from . import loss, metrics
 from .messages import KerasError, say_once
 from .replacing import Function, replaced_for_now
 from .session import Session, outside_any_scope
@@ -75,7 +75,7 @@ class Step:
             graph.get_concrete_function(*arguments)
             if not self._has_made_variables:
                 break
-        session.use_own_metrics()
+        metrics.use_own_copies(self.model)
         if self._team:
             self._team.meet(f"a step with {self._exchanges} exchanges")
             session.needs_aligning = True
@@ -97,7 +97,7 @@ class Step:
         loss.refuse_kept_number(self._function)
         self._say_unshared("run_eagerly")
         logs = self._call(batch)
-        session.use_own_metrics()
+        metrics.use_own_copies(self.model)
         if self._team:
             # Nothing else keeps the workers alike, should the step draw numbers with no seed.
             session.align()
@@ -140,7 +140,9 @@ class Step:
                 # Text stays whole. With its size unknown, what is made from it is split where the work begins.
                 leaves[index] = tf.compat.v1.placeholder_with_default(leaf, [None, *leaf.shape[1:]])
             else:
-                leaves[index] = tracer.shares.own(leaf, split) if split else tracer.shares.split_afresh(leaf)
+                leaves[index] = (
+                    tracer.shares.own(leaf, split) if split else tracer.shares.split_afresh(leaf, may_be_one=False)
+                )
                 split = tracer.shares.split_of(leaves[index])
         with tracer.tracing():
             logs = tracer.whole(self._call(tf.nest.pack_sequence_as(batch, leaves)))

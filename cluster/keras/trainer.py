@@ -57,6 +57,12 @@ def _no_strategy(original: Function, self: Any) -> Any:
     return tf.distribute.get_strategy() if session.current() else original(self)
 
 
+@replaces(f"{TRAINER}.jit_compile")
+def _no_xla(original: Function, self: Any) -> Any:
+    """XLA can reach neither a variable on another task nor our exchanges."""
+    return not session.current() and original(self)
+
+
 @replaces(f"{TRAINER}._maybe_symbolic_build")
 def _build_at_the_first_step(original: Function, self: Any, *arguments: Any, **keywords: Any) -> None:
     """To build beforehand would use up a batch, and fail on a model that has only a `train_step`."""

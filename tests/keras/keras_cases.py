@@ -285,6 +285,52 @@ def text(scope, folder):
 
 
 @case
+def one_table_for_rows_and_for_all_items(scope, folder):
+    class Scores(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.table = layers.Embedding(20, 4)
+
+        def call(self, tokens):
+            return witness(ops.mean(self.table(tokens), 1)) @ ops.transpose(self.table(ops.arange(20)))
+
+    loss = keras.losses.SparseCategoricalCrossentropy(True)
+    return fitted(compiled(scope, Scores, loss, lambda: keras.optimizers.Adagrad(0.1, clipnorm=0.1)), TOKENS, LABELS)
+
+
+@case
+def half_precision_overflows_alike(scope, folder):
+    def make():
+        return keras.Sequential(
+            [keras.Input([1]), Witness(), layers.Dense(1, dtype="mixed_float16", kernel_initializer="zeros")]
+        )
+
+    model = compiled(scope, make, optimizer=lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.0)))
+    model.fit(np.ones((12, 1)), np.full((12, 1), 1.5), epochs=3, verbose=0)
+    return model.optimizer.dynamic_scale.numpy()
+
+
+@case
+def metric_for_each_label(scope, folder):
+    model = compiled(
+        scope,
+        lambda: keras.Sequential([dense(outputs=2), layers.Activation("sigmoid")]),
+        "binary_crossentropy",
+        metrics=lambda: [keras.metrics.AUC(multi_label=True, name="auc")],
+    )
+    return fitted(model, y=(X[:, :2] > 0).astype("float32"))
+
+
+@case
+def unshared_custom_gradient(scope, folder):
+    @tf.custom_gradient
+    def clipped(x):
+        return x * 1, lambda gradient: tf.clip_by_norm(gradient, 0.1)
+
+    return fitted(compiled(scope, lambda: dense(layers.Lambda(lambda x: clipped(x), output_shape=(8,)))))
+
+
+@case
 def regularizers(scope, folder):
     return fitted(compiled(scope, lambda: dense(kernel_regularizer="l2", activity_regularizer="l1")))
 
@@ -350,6 +396,7 @@ def the_leader_alone(scope, folder):
     weights = fitted(model, epochs=5, callbacks=[*alone, stop])["weights"]
     if rank() == 0:
         model.evaluate(X, Y, verbose=0)
+        model.get_metrics_result()
         model.save(os.path.join(folder, "model.keras"))
     return weights
 
@@ -463,6 +510,9 @@ EXPRESSIONS = [
     lambda x: x + tf.cumsum(x) / 9 + x[::-1] + x[:1] + tf.reduce_max(x, 0) + tf.roll(x, 1, 0),
     lambda x: x + tf.reduce_mean(x[:, None] * x[None], 1),
     lambda x: x + tf.cond(tf.reduce_sum(x) > 0, lambda: x * x, lambda: x - tf.reduce_mean(x)),
+    lambda x: tf.matmul(x[:1], tf.ones([6, 6]) / 6) + x,
+    lambda x: tf.matmul(x[:1], tf.ones([6, 6]) / 6) * tf.ones(tf.shape(x)) + x,
+    lambda x: x + tf.reduce_mean(tf.reshape(tf.concat([x, x], 1), [-1, 2, 3, 2])),
     lambda x: x + tf.map_fn(lambda row: row * row, x),
     lambda x: x + tf.reduce_sum(tf.boolean_mask(x, x[:, 0] > 0), 0) / 9,
 ]
@@ -496,16 +546,19 @@ def unshared_stateful_and_eager(scope, folder):
 
 @case
 def loop_of_the_scripts_own_afterwards(scope, folder):
-    model = compiled(scope)
+    with scope():
+        error = keras.metrics.MeanAbsoluteError()
+    model = compiled(scope, metrics=[error])
     fitted(model)
     strategy = model.distribute_strategy
 
     def step(x, y):
         with tf.GradientTape() as tape:
             loss = tf.nn.compute_average_loss((y - model(x)) ** 2, global_batch_size=BATCH)
+        error.update_state(y, model(x))
         model.optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
 
     run = tf.function(lambda batch: strategy.run(step, batch))
     for batch in strategy.experimental_distribute_dataset(batches(X[:36], Y[:36])):
         run(batch)
-    return model.get_weights()
+    return model.get_weights(), error.result()

@@ -72,8 +72,11 @@ def train_on_parameter_servers(may_end):
     import tensorflow as tf
     from keras_cases import X, Y, compiled, dense
 
-    strategy = tf.distribute.ParameterServerStrategy(tf.distribute.cluster_resolver.TFConfigClusterResolver())
-    model = compiled(strategy.scope, dense, metrics=["mae"])
+    strategy = tf.distribute.ParameterServerStrategy(
+        tf.distribute.cluster_resolver.TFConfigClusterResolver(),
+        tf.distribute.experimental.partitioners.FixedShardsPartitioner(2),
+    )
+    model = compiled(strategy.scope, dense, metrics=["mae"], jit_compile=True)
     model.fit(X, Y, 4, 20, verbose=0, validation_data=(X, Y))
     counted = int(model.optimizer.iterations)
     print("trained once")

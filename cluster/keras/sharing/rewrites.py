@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,6 +13,10 @@ from tensorflow.python.framework import tensor_util
 from .op_rules import Op
 from .rows import Rows, Shares, Split, with_item
 
+_MIXES_ROWS = (
+    "tfcluster: this reshape joins rows of the batch, which is shared among workers. "
+    "Give the model's input a fixed shape, or compile with run_eagerly=True."
+)
 _ORDER_REDUCTIONS = {"Max": tf.reduce_max, "Min": tf.reduce_min, "All": tf.reduce_all, "Any": tf.reduce_any}
 
 
@@ -47,7 +52,7 @@ def _pick(op: Op, split: Split, shares: Shares) -> Rewrite | None:
     return Rewrite([shares.whole(own), op.inputs[1]])
 
 
-def _wanted_shape(shape: Any) -> tuple[list[int | None], list[Any]]:
+def _wanted_shape(shape: Any) -> tuple[list[Any], list[Any]]:
     known = tensor_util.constant_value_as_shape(shape)
     return (list(known), tf.unstack(tf.cast(shape, tf.int32), known.rank)) if known.rank else ([], [])
 
@@ -62,10 +67,15 @@ def _reshape(op: Op, split: Split, shares: Shares) -> Rewrite | None:
     sizes = [
         tf.where(size < 0, rest, size) if fixed is None else fixed for size, fixed in zip(sizes, known, strict=True)
     ]
-    rows = tf.maximum(split.rows.total, 1)
-    problem = "tfcluster: this reshape moves the batch out of the first axis, so it cannot be shared among workers."
-    with tf.control_dependencies([tf.raw_ops.Assert(condition=tf.equal(sizes[0] % rows, 0), data=[problem])]):
-        reshaped = Split(0, split.rows, sizes[0] // rows)
+    if isinstance(split.per_row, int) and None not in [*op.inputs[0].shape[1:], *known[1:]]:
+        in_a_row, in_an_entry = split.per_row * math.prod(op.inputs[0].shape[1:]), math.prod(known[1:])
+        if not in_an_entry or in_a_row % in_an_entry:
+            return None
+        reshaped = Split(0, split.rows, in_a_row // in_an_entry)
+    else:
+        rows = tf.maximum(split.rows.total, 1)
+        with tf.control_dependencies([tf.raw_ops.Assert(condition=tf.equal(sizes[0] % rows, 0), data=[_MIXES_ROWS])]):
+            reshaped = Split(0, split.rows, sizes[0] // rows)
     shape = tf.cast(tf.stack([reshaped.own_size, *sizes[1:]]), op.inputs[1].dtype)
     return Rewrite([op.inputs[0], shape], reshaped, known)
 

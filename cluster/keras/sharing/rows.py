@@ -17,7 +17,8 @@ class CannotShare(Exception):
 class Rows:
     """This worker's part, from `start` up to `stop`, of a number of rows."""
 
-    def __init__(self, total: Any, team: Team) -> None:
+    def __init__(self, total: Any, team: Team, may_be_one: bool = False) -> None:
+        self.may_be_one = may_be_one
         # If its value were known, this worker's row count would get into static shapes.
         self.total = tf.compat.v1.placeholder_with_default(total, [])
         self.start, self.stop = (self.total * rank // team.size for rank in (team.rank, team.rank + 1))
@@ -31,7 +32,7 @@ class Split(NamedTuple):
     per_row: Any = 1
 
     def scaled(self, count: Any) -> Any:
-        return count if isinstance(self.per_row, int) else count * self.per_row
+        return count if isinstance(self.per_row, int) and self.per_row == 1 else count * self.per_row
 
     @property
     def size(self) -> Any:
@@ -62,6 +63,10 @@ class Shares:
         self._wholes: dict[int, Any] = {}
         self._exchanges_before_last_split = 0
 
+    @property
+    def has_rows(self) -> bool:
+        return bool(self._splits)
+
     def split_of(self, tensor: Any) -> Split | None:
         return self._splits.get(id(tensor), (None, None))[1]
 
@@ -86,12 +91,22 @@ class Shares:
         split = self.split_of(tensor)
         return with_item(dimensions(tensor), split.axis, split.size) if split else dimensions(tensor)
 
-    def split_afresh(self, tensor: Any) -> Any:
-        return self.own(tensor, Split(0, Rows(tf.shape(tensor, tf.int32)[0], self.team)))
+    def split_afresh(self, tensor: Any, may_be_one: bool = True) -> Any:
+        return self.own(tensor, Split(0, Rows(tf.shape(tensor, tf.int32)[0], self.team, may_be_one)))
+
+    def broadcast(self, split: Split, operands: list[tuple[Any, int]]) -> Split:
+        """For an op's inputs, each with its axis. The one that leads may be a single row, spread over the others'."""
+        if not split.rows.may_be_one or all(self.has_split(one, split._replace(axis=axis)) for one, axis in operands):
+            return split
+        sizes = [self.whole_shape(tensor)[axis] for tensor, axis in operands]
+        return Split(split.axis, Rows(tf.reduce_max(tf.stack(sizes)), self.team, may_be_one=True))
+
+    def has_split(self, tensor: Any, split: Split) -> bool:
+        known = self.split_of(tensor)
+        return bool(known and known.axis == split.axis and known.rows is split.rows)
 
     def own(self, tensor: Any, split: Split, may_broadcast: bool = False) -> Any:
-        known = self.split_of(tensor)
-        if known and known.axis == split.axis and known.rows is split.rows:
+        if self.has_split(tensor, split):
             return tensor
         whole = self.whole(tensor)
         start, stop = split.scaled(split.rows.start), split.scaled(split.rows.stop)

@@ -8,11 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.ops import gen_array_ops, gradients_util
+from tensorflow.python.ops import custom_gradient, gen_array_ops, gradients_util
+from tensorflow.python.ops.parallel_for import control_flow_ops as parallel_for
 
 from ..replacing import Function, making_ops_with, replaced_for_now
 from ..team import Team
-from .gradients import gradients
+from .gradients import averaged, gradients
 from .op_rules import RULES, Op
 from .rewrites import REWRITES, Rewrite
 from .rows import CannotShare, Shares
@@ -23,7 +24,7 @@ _HEAVY_OPS = {
     **dict.fromkeys(["Conv2DBackpropInput", "Conv3DBackpropInputV2"], 2),
 }
 # Their gradients are recorded against the inputs that they were called with, which must therefore stay.
-_CALLS = ("PartitionedCall", "StatefulPartitionedCall", "IdentityN")
+_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _thread = threading.local()
 
 
@@ -39,6 +40,7 @@ class Tracer:
         self.splits = splits
         self.is_paused = False
         self._graph = tf.compat.v1.get_default_graph()
+        self._is_vectorizing = False
         self._obstacle: CannotShare | None = None
 
     @property
@@ -54,6 +56,9 @@ class Tracer:
                 (gen_array_ops, "size", self._size),
                 (tf.GradientTape, "gradient", self._gradient),
                 (gradients_util, "_GradientsHelper", self._symbolic_gradient),
+                (custom_gradient, "_graph_mode_decorator", self._custom_gradient),
+                (parallel_for, "_pfor_impl", self._vectorize),
+                (tf, "vectorized_map", self._vectorized_map),
                 (tf.__internal__.function.Function, "__call__", self._call_function),
             ]
             for replacement in replacements:
@@ -61,9 +66,12 @@ class Tracer:
             stack.enter_context(making_ops_with(self._make_op, self._graph))
             _thread.tracer = self
             stack.callback(delattr, _thread, "tracer")
-            yield
-        if self._obstacle:
-            raise self._obstacle
+            try:
+                yield
+            finally:
+                # Keras may have caught it, or put its own words around it.
+                if self._obstacle:
+                    raise self._obstacle from None
         self.shares.check()
 
     @contextlib.contextmanager
@@ -73,8 +81,7 @@ class Tracer:
         try:
             yield
         except CannotShare as obstacle:
-            # Keras catches errors in places, and carries on.
-            self._obstacle = self._obstacle or obstacle
+            self._obstacle = self._obstacle or CannotShare(str(obstacle))
             raise
         finally:
             self.is_paused = was_paused
@@ -115,24 +122,34 @@ class Tracer:
 
     def _rewrite(self, op_type: str, inputs: list[Any], attrs: Mapping[str, Any]) -> Rewrite:
         shares = self.shares
-        if self.splits and op_type in _HEAVY_OPS and not any(map(shares.split_of, inputs)):
+        if self.splits and not self._is_vectorizing and op_type in _HEAVY_OPS and not any(map(shares.split_of, inputs)):
             batch = inputs[index := _HEAVY_OPS[op_type]]
             if batch.shape.rank and batch.shape[0] is None:
                 inputs[index] = shares.split_afresh(batch)
         splits = {index: split for index, tensor in enumerate(inputs) if (split := shares.split_of(tensor))}
         if not splits:
             return Rewrite(inputs)
+        if self._is_vectorizing:
+            raise CannotShare("a vectorized loop over the batch")
         if op_type in _CALLS:
-            # A custom gradient that sees nothing but rows, as that of silu does, works on any part of them.
-            others = [tensor for index, tensor in enumerate(inputs) if index not in splits]
-            if op_type != "IdentityN" or 0 not in splits or any(tf.get_static_value(one) is None for one in others):
-                raise CannotShare("a saved function or a custom gradient")
+            raise CannotShare("a saved function")
+        if op_type == "IdentityN":
             return Rewrite(inputs)
         if all(tensor.shape.rank is not None for tensor in inputs):
             # The one that would cost most to make whole.
-            lead = max(splits, key=lambda i: (not shares.is_whole_at_hand(inputs[i]), inputs[i].shape.rank, -i))
+            lead = max(
+                splits,
+                key=lambda i: (
+                    not splits[i].rows.may_be_one,
+                    not shares.is_whole_at_hand(inputs[i]),
+                    inputs[i].shape.rank,
+                    -i,
+                ),
+            )
             op, split = Op(op_type, inputs, attrs, lead, splits[lead].axis), splits[lead]
             if op_type in RULES and (plan := RULES[op_type](op)):
+                if plan.may_broadcast:
+                    split = shares.broadcast(split, [(inputs[index], axis) for index, axis in plan.inputs.items()])
                 parts = [
                     shares.own(tensor, split._replace(axis=plan.inputs[index]), plan.may_broadcast)
                     if index in plan.inputs
@@ -159,7 +176,7 @@ class Tracer:
     def _gradient(
         self, original: Function, tape: Any, target: Any, sources: Any, output_gradients: Any = None, **options: Any
     ) -> Any:
-        if not self.is_active:
+        if not self.is_active or self._is_vectorizing:
             if current() is self and not self.is_paused:
                 self.give_up("a gradient in a loop or a branch")
             return original(tape, target, sources, output_gradients, **options)
@@ -168,7 +185,26 @@ class Tracer:
             return original(tape, targets, sources, starts, **options)
 
         with self.paused():
+            if not self.splits:
+                return averaged(self.shares, compute(target, output_gradients), sources)
             return gradients(self.shares, compute, target, sources, output_gradients)
+
+    def _custom_gradient(self, original: Function, function: Function, *arguments: Any) -> Any:
+        """It would get a worker's part of the gradient, and may clip it or mix its rows. That of silu does neither."""
+        if current() is self and function.__module__ != "tensorflow.python.ops.nn_impl":
+            self.give_up("a custom gradient")
+        return original(function, *arguments)
+
+    def _vectorize(self, original: Function, *arguments: Any, **options: Any) -> Any:
+        """The body is traced into the step's own graph and then rewritten, which no exchange survives."""
+        was_vectorizing, self._is_vectorizing = self._is_vectorizing, self._is_vectorizing or self.is_active
+        try:
+            return original(*arguments, **options)
+        finally:
+            self._is_vectorizing = was_vectorizing
+
+    def _vectorized_map(self, original: Function, fn: Function, elems: Any, *arguments: Any, **options: Any) -> Any:
+        return original(fn, self.whole(elems) if self.is_active else elems, *arguments, **options)
 
     def _symbolic_gradient(self, original: Function, *arguments: Any, **options: Any) -> Any:
         if self.is_active:
