@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from cluster.control.task import Task
     from cluster.errors import CallError, ClusterError, Code, ConfigError, ProgramError, RemoteError, StartError
     from cluster.hosts.fork.forker import keep_warm
+    from cluster.scenario.drill.drill import drill
 
 _NAMES_BY_MODULE = {
     "client.client": ["Client"],
@@ -29,6 +30,7 @@ _NAMES_BY_MODULE = {
     "control.task": ["Task"],
     "errors": ["CallError", "ClusterError", "Code", "ConfigError", "ProgramError", "RemoteError", "StartError"],
     "hosts.fork.forker": ["keep_warm"],
+    "scenario.drill.drill": ["drill"],
 }
 __all__ = [
     "CallError",
@@ -45,6 +47,7 @@ __all__ = [
     "Task",
     "Tensor",
     "Variable",
+    "drill",
     "keep_warm",
     "launch",
     "op_info",

@@ -26,7 +26,7 @@ _REPEAT_SECONDS = 0.05
 # Each module loads only when one of its commands is used.
 _SECTIONS = {
     "Scenarios": {"run": "scenarios", "check": "scenarios", "chaos": "scenarios", "schema": "scenarios"},
-    "Programs": {"launch": "programs", "exec": "programs"},
+    "Programs": {"launch": "programs", "drill": "drill", "exec": "programs"},
     "Clusters": {"up": "up", "ls": "running", "down": "running"},
     "Looking inside": {"ps": "watching", "top": "watching", "stack": "watching", "logs": "running"},
     # Any other name is looked for among the verbs, which come from the steps.

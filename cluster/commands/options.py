@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import click
@@ -29,6 +29,13 @@ def complete_task(context: click.Context, _parameter: click.Parameter, prefix: s
         return []
 
 
+def as_pairs(_context: click.Context, option: click.Parameter, settings: tuple[str, ...]) -> dict[str, str]:
+    for setting in settings:
+        if not setting.find("=") > 0:
+            raise ConfigError(f"{option.opts[-1]} {setting}: write NAME=VALUE")
+    return dict(setting.split("=", 1) for setting in settings)
+
+
 config_argument = click.argument("config", required=False, type=click.Path())
 jobs_option = click.option(
     "-j", "--job", "jobs", multiple=True, metavar="JOB=COUNT", help="A job and its size. Repeatable."
@@ -51,10 +58,45 @@ trace_option = click.option(
     "--trace", type=click.Path(), metavar="F.json", help="Write every RPC for Perfetto. It turns the proxy on."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-_PLACEMENT_OPTIONS = (
+network_option = click.option(
+    "--network", metavar="KIND", help="direct, proxied (for network faults) or trusted (open to everyone)."
+)
+junit_option = click.option("--junit", type=click.Path(), metavar="F", help="Write JUnit XML.")
+PASS_ON_THE_REST = {"allow_interspersed_args": False}
+_PROGRAM_OPTIONS = (
+    jobs_option,
+    click.option("--config", type=click.Path(), help="Take the jobs from a file."),
+    click.option("--serve", multiple=True, metavar="JOB", help="Give this job plain servers instead. Repeatable."),
+    sidecar_option,
+    click.option("--data-service", type=click.IntRange(0), default=0, metavar="N", help="Add N tf.data workers."),
+    click.option("--gpus", type=click.IntRange(0), metavar="N", help="GPUs for each task that runs the program."),
+    click.option("-m", "module", is_flag=True, help="SCRIPT is a module, as in python -m."),
     click.option(
-        "--network", metavar="KIND", help="direct, proxied (for network faults) or trusted (open to everyone)."
+        "-e",
+        "--env",
+        multiple=True,
+        metavar="NAME=VALUE",
+        callback=as_pairs,
+        help="Set a variable for the program. Repeatable.",
     ),
+    click.option("--no-fork", is_flag=True, help="Load TensorFlow in each task, and allow any command as SCRIPT."),
+    click.option(
+        "--no-keras-fixes",
+        "keras_fixes",
+        flag_value=False,
+        default=True,
+        help="Leave Keras 3 as it is under a strategy.",
+    ),
+    click.option(
+        "--max-restarts", type=click.IntRange(0), default=0, metavar="N", help="Restart after up to N failures."
+    ),
+    click.option(
+        "--restart", default="group", metavar="WHAT", help="group (the default) or task: what a failure restarts."
+    ),
+    grace_option,
+)
+_PLACEMENT_OPTIONS = (
+    network_option,
     click.option("--host", "hosts", multiple=True, metavar="HOST", help="Run tasks there, through ssh. Repeatable."),
     click.option("--slurm", is_flag=True, default=None, help="Run tasks on the nodes of this Slurm allocation."),
     click.option(
@@ -63,10 +105,23 @@ _PLACEMENT_OPTIONS = (
 )
 
 
-def placement_options(command: F) -> F:
-    for option in reversed(_PLACEMENT_OPTIONS):
+def _all_of(group: Sequence[Callable[[Any], Any]], command: F) -> F:
+    for option in reversed(group):
         option(command)
     return command
+
+
+def placement_options(command: F) -> F:
+    return _all_of(_PLACEMENT_OPTIONS, command)
+
+
+def program_options(command: F) -> F:
+    return _all_of(_PROGRAM_OPTIONS, command)
+
+
+def refuse_late_options(has_jobs: object, script: str | None, args: Sequence[str]) -> None:
+    if not has_jobs and any(word.startswith(("-j", "--job")) for word in args):
+        raise ConfigError(f"options go before the script; what follows {script} is passed to it")
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:

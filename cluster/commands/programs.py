@@ -30,7 +30,6 @@ if TYPE_CHECKING:
     from cluster.control.programs.run import Run
 
 _POLL_SECONDS = 0.25
-_PASS_ON_THE_REST = {"allow_interspersed_args": False}
 
 
 def _follow(cluster: Cluster, run: Run, feed: Feed, screen: LaunchScreen) -> None:
@@ -65,24 +64,8 @@ def _follow(cluster: Cluster, run: Run, feed: Feed, screen: LaunchScreen) -> Non
         raise
 
 
-@click.command(context_settings=_PASS_ON_THE_REST)
-@options.jobs_option
-@click.option("--config", type=click.Path(), help="Take the jobs from a file.")
-@click.option("--serve", multiple=True, metavar="JOB", help="Give this job plain servers instead. Repeatable.")
-@options.sidecar_option
-@click.option("--data-service", type=click.IntRange(0), default=0, metavar="N", help="Add N tf.data workers.")
-@click.option("--gpus", type=click.IntRange(0), metavar="N", help="GPUs for each task that runs the program.")
-@click.option("-m", "module", is_flag=True, help="SCRIPT is a module, as in python -m.")
-@click.option("-e", "--env", multiple=True, metavar="NAME=VALUE", help="Set a variable for the program. Repeatable.")
-@click.option("--no-fork", is_flag=True, help="Load TensorFlow in each task, and allow any command as SCRIPT.")
-@click.option(
-    "--no-keras-fixes", "keras_fixes", flag_value=False, default=True, help="Leave Keras 3 as it is under a strategy."
-)
-@click.option("--max-restarts", type=click.IntRange(0), default=0, metavar="N", help="Restart after up to N failures.")
-@click.option(
-    "--restart", default="group", metavar="WHAT", help="group (the default) or task: what a failure restarts."
-)
-@options.grace_option
+@click.command(context_settings=options.PASS_ON_THE_REST)
+@options.program_options
 @click.option(
     "--stall",
     default=f"{STALL_SECONDS}s",
@@ -105,7 +88,6 @@ def launch(
     config: str | None,
     script: str | None,
     args: tuple[str, ...],
-    env: tuple[str, ...],
     no_fork: bool,
     only: tuple[str, ...],
     timestamps: bool,
@@ -121,15 +103,10 @@ def launch(
 
     A job in the config may name a program of its own. SCRIPT runs on the others.
     """
-    if not (jobs or config) and any(word.startswith(("-j", "--job")) for word in args):
-        raise ConfigError(f"options go before the script; what follows {script} is passed to it")
+    options.refuse_late_options(jobs or config, script, args)
     cluster_config = options.load_config(
         config, jobs, network=network, hosts=hosts, slurm=slurm, gateway_port=gateway_port
     )
-    for setting in env:
-        if not setting.find("=") > 0:
-            raise ConfigError(f"--env {setting}: write NAME=VALUE")
-    settings["env"] = dict(setting.split("=", 1) for setting in env)
     check_writable(settings["report"], settings["trace"], inputs=list(filter(None, [config])))
     # A job stays a job, so that a task which is added to it is shown too.
     shown = [one if one in cluster_config.jobs else known_group(one, cluster_config.addresses)[0] for one in only]
@@ -155,7 +132,7 @@ def launch(
             shutil.rmtree(folder, ignore_errors=True)
 
 
-@click.command("exec", context_settings=_PASS_ON_THE_REST)
+@click.command("exec", context_settings=options.PASS_ON_THE_REST)
 @options.name_option
 @click.option("--as", "role", metavar="TASK", help="Default: chief:0 if the cluster has a ps job, else localhost:0.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)

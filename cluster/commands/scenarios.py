@@ -24,6 +24,16 @@ if TYPE_CHECKING:
     from cluster.scenario.scenario import Scenario
 
 
+_set_option = click.option(
+    "--set",
+    "variables",
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=options.as_pairs,
+    help="Set one of the file's vars.",
+)
+
+
 @contextlib.contextmanager
 def _loading_tensorflow(forks: bool) -> Iterator[None]:
     """Load TensorFlow here and in the fork server at once, while this thread goes on importing."""
@@ -38,9 +48,10 @@ def _loading_tensorflow(forks: bool) -> Iterator[None]:
 @options.in_process_option
 @click.option("--async", "asynchronous", is_flag=True, help="Do not wait for a step until its result is needed.")
 @click.option("--json", "as_json", is_flag=True, help="Print the results as one JSON document.")
-@click.option("--junit", type=click.Path(), metavar="F", help="Write JUnit XML.")
+@options.junit_option
 @options.report_option
 @options.trace_option
+@_set_option
 @click.option(
     "--cluster", "name", shell_complete=options.complete_name, metavar="NAME", help="Use this running cluster."
 )
@@ -53,6 +64,7 @@ def run(
     junit: str | None,
     report: str | None,
     trace: str | None,
+    variables: dict[str, str],
     name: str | None,
     log_dir: str | None,
     **settings: Any,
@@ -66,7 +78,7 @@ def run(
         from cluster.scenario.runner import run_scenario
 
         cluster = stack.enter_context(Cluster.attach(name)) if name else None
-        scenarios = [_load(path, cluster, **settings) for path in files]
+        scenarios = [_load(path, cluster, variables=variables, **settings) for path in files]
         for scenario in scenarios:
             if not scenario.entries:
                 raise ConfigError(f"{scenario.file}: it has no steps; to start its cluster, use: tfcluster up")
@@ -104,12 +116,13 @@ def _load(path: str, *arguments: Any, **settings: Any) -> Scenario:
 @click.command()
 @click.argument("files", nargs=-1, required=True, type=click.Path(), metavar="FILE...")
 @options.in_process_option
-def check(files: tuple[str, ...], in_process: bool | None) -> int:
+@_set_option
+def check(files: tuple[str, ...], in_process: bool | None, variables: dict[str, str]) -> int:
     """Check configs and scenarios without starting anything."""
     status = 0
     for path in files:
         try:
-            scenario = _load(path, strict=True, in_process=in_process or None)
+            scenario = _load(path, strict=True, variables=variables, in_process=in_process or None)
         except ConfigError as error:
             status = complain(error)
         else:

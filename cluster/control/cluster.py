@@ -378,6 +378,10 @@ class Cluster:
         """
         return self._change(self._control.kill, known_group(task, self.state.tasks), Signal.parse(signal))
 
+    def preempt(self, task: object) -> None:
+        """Take a task or a job away as a scheduler does: SIGTERM, the grace, SIGKILL. It counts as a failure."""
+        self._change(self._control.preempt, known_group(task, self.state.tasks))
+
     def pause(self, task: object) -> Fault:
         """Freeze the task's process, as a long stall would."""
         return self._inject(Pause, task=task)
@@ -557,7 +561,8 @@ class Cluster:
                 reason = f"it {current.ending}" if is_over else f"{timeout:g} s have passed"
                 wanted = text.pattern if isinstance(text, re.Pattern) else text
                 code = Code.UNAVAILABLE if is_over else Code.DEADLINE_EXCEEDED
-                raise RemoteError(f"{name} has not logged {wanted!r}, and {reason}.", code, name)
+                last = logs.describe_end(current.log_files[-2:])
+                raise RemoteError(f"{name} has not logged {wanted!r}, and {reason}. {last}", code, name)
             time.sleep(_LOG_POLL_SECONDS)
 
     def _task(self, task: object) -> TaskName:

@@ -13,6 +13,7 @@ _TAIL_BYTES = 64 * 2**10
 _MAX_LINE_BYTES = 2**20
 _FILES_OF_A_LIFE = 2
 _BAR_BYTES = 4096
+_LAST_LINES = 5
 STDOUT_SUFFIX = ".out"
 _TERMINAL_CODES = re.compile(r"\x1b\[[\d;?]*[A-Za-z]|\x08")
 # What TensorFlow says in every task as it starts, though nothing is wrong.
@@ -51,6 +52,17 @@ def shown_tail(files: Iterable[str], lines: int) -> list[str]:
     """The last lines of each file that say something."""
     each = (map(as_shown, _end_of(path, lines).split("\n")) for path in files)
     return [line for shown in each for line in [one for one in shown if one.strip() and not is_chatter(one)][-lines:]]
+
+
+def progress_lines(reader: LogReader, files: Sequence[str], complete: bool) -> Iterator[str]:
+    """The new lines that say something."""
+    lines = (as_shown(line) for _, line in reader.new_lines(files, complete=complete))
+    return (line for line in lines if line.strip() and not is_chatter(line))
+
+
+def describe_end(files: Iterable[str]) -> str:
+    lines = shown_tail(files, _LAST_LINES)
+    return "\n    ".join(["Its last lines are:", *lines]) if lines else "It has logged nothing."
 
 
 def last_line(files: Iterable[str]) -> str:

@@ -12,8 +12,12 @@ from cluster.report.summary import ScenarioSummary, summarize
 
 
 def to_json(events: Iterable[Event]) -> str:
+    return json.dumps(to_plain(events))
+
+
+def to_plain(events: Iterable[Event]) -> dict[str, Any]:
     scenarios = summarize(events)
-    return json.dumps({"ok": all(scenario.ok for scenario in scenarios), "scenarios": list(map(_scenario, scenarios))})
+    return {"ok": all(scenario.ok for scenario in scenarios), "scenarios": list(map(_scenario, scenarios))}
 
 
 def _scenario(scenario: ScenarioSummary) -> dict[str, Any]:

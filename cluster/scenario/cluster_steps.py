@@ -40,6 +40,8 @@ class ClusterStep(Step, frozen=True):
         if isinstance(result, Fault):
             # Faults that share a name are undone together.
             stage.faults.setdefault(getattr(self, "name", None) or "", []).append(result)
+            if stage.fault_seconds is not None:
+                stage.after(stage.fault_seconds, result.undo)
         return self.describe(result)
 
     def describe(self, result: Any) -> str | None:
@@ -92,6 +94,15 @@ class Kill(ClusterStep, frozen=True):
         if result is KillOutcome.SURVIVED:
             return f"{tasks} survived {signal_name(self.signal)}, and is still running"
         return f"{tasks} was already dead" if result is KillOutcome.ALREADY_DEAD else None
+
+
+class Preempt(ClusterStep, frozen=True):
+    """Take a task or a job away as a scheduler does: SIGTERM, the grace, SIGKILL."""
+
+    task: Group
+
+    def check(self, stage: Stage) -> None:
+        known_group(self.task, stage.roster.current)
 
 
 class Resume(ClusterStep, frozen=True):
@@ -164,6 +175,6 @@ class Undo(ClusterStep, frozen=True):
 
 
 CLUSTER_STEPS: tuple[type[ClusterStep], ...] = (
-    *(Add, Remove, Replace, Restart, Kill, Resume, ResetConnections, Heal, Undo),
+    *(Add, Remove, Replace, Restart, Kill, Preempt, Resume, ResetConnections, Heal, Undo),
     *sorted(map(_step_of, FaultKind.kinds()), key=lambda step: step.verb()),
 )

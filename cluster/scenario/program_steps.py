@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 
 from cluster.control.programs.launch_plan import LaunchPlan, Restart
 from cluster.errors import Code, ConfigError, RemoteError
+from cluster.hosts.work.program import HOLD
 from cluster.scenario.stage import Stage
-from cluster.scenario.step import DEFAULT_SECONDS, Place, Step
+from cluster.scenario.step import DEFAULT_SECONDS, Step
 from cluster.topology.fields import Duration
-from cluster.topology.names import known_task
 from cluster.topology.roles import GRACE_SECONDS, STALL_SECONDS
 
 
@@ -35,6 +35,8 @@ class Launch(_WaitingStep, frozen=True):
     restart: Restart = Restart.GROUP
     grace: Duration = Duration(GRACE_SECONDS)
     stall: Duration = Duration(STALL_SECONDS)
+    new_scratch: bool = False
+    hold: bool = False
 
     def _arguments(self, stage: Stage) -> dict[str, Any]:
         programs = [
@@ -44,8 +46,9 @@ class Launch(_WaitingStep, frozen=True):
             raise ConfigError("give only one of script, module and command")
         return {
             "program": programs[0] if programs else None,
-            "args": [argument.replace("{scratch}", stage.scratch_folder) for argument in self.args],
-            "env": {name: text.replace("{scratch}", stage.scratch_folder) for name, text in self.env.items()},
+            "args": list(map(stage.with_scratch, self.args)),
+            "env": {name: stage.with_scratch(text) for name, text in self.env.items()}
+            | ({HOLD: "1"} if self.hold else {}),
             "kwargs": None,
             "module": bool(self.module),
             "fork": not self.command,
@@ -59,27 +62,25 @@ class Launch(_WaitingStep, frozen=True):
             "stall": self.stall,
             "grace": self.grace,
             "timeout": stage.timeout,
-            "output": None,
+            "output": stage.output,
         }
 
     def check(self, stage: Stage) -> None:
+        if self.hold and (stage.config.hosts or stage.config.slurm):
+            raise ConfigError("only programs on this machine can be held", "hold")
         stage.roster.enlist(LaunchPlan.make(stage.config, **self._arguments(stage)).roles.data_tasks)
+        stage.has_launched = True
 
     def run(self, stage: Stage) -> None:
-        stage.unawaited_runs.append(stage.cluster.launch(**self._arguments(stage)))
-
-
-class WaitForLog(_WaitingStep, frozen=True):
-    """Wait until a task logs a line with `text`."""
-
-    task: Place
-    text: str
-
-    def check(self, stage: Stage) -> None:
-        known_task(self.task, stage.roster.current)
-
-    def run(self, stage: Stage) -> str:
-        return stage.cluster.wait_for_log(self.task, self.text, stage.timeout or DEFAULT_SECONDS)
+        if self.new_scratch:
+            stage.renew_scratch_folder()
+        stage.last_run = stage.cluster.launch(**self._arguments(stage))
+        stage.unawaited_runs.append(stage.last_run)
+        tasks = stage.cluster.state.tasks.values()
+        stage.earlier_logs = {task.name: len(task.log_files) - 2 for task in tasks if task.is_program}
+        if self.hold:
+            stage.tripwire = stage.last_run.tripwire()
+            stage.tripwire.await_standstill(DEFAULT_SECONDS)
 
 
 class Wait(_WaitingStep, frozen=True):
@@ -105,4 +106,4 @@ class Sleep(_WaitingStep, frozen=True):
             raise RemoteError(f"The sleep did not finish in {stage.timeout:g} s.", Code.DEADLINE_EXCEEDED)
 
 
-PROGRAM_STEPS: tuple[type[Step], ...] = (Launch, WaitForLog, Wait, Sleep)
+PROGRAM_STEPS: tuple[type[Step], ...] = (Launch, Wait, Sleep)

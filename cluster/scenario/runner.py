@@ -21,6 +21,7 @@ from cluster.topology.names import known_group
 
 _LOG_LINES = 30
 _MAX_LOGS = 4
+_STRIKE_SECONDS = 0.2
 
 
 def run_scenario(
@@ -69,6 +70,8 @@ def performing(
                 yield performer
                 performer.await_overdue_steps()
             finally:
+                if stage.tripwire:
+                    stage.tripwire.release()
                 if cluster:
                     performer.await_overdue_steps()
                 else:
@@ -119,11 +122,12 @@ class Performer:
 
     def perform(self, entry: Entry) -> bool:
         self._number += 1
-        self.stage.position = ("steps", self._number - 1)
+        self.stage.position = entry.path or ("steps", self._number - 1)
         self._history.record(StepStarted(number=self._number, summary=entry.summary))
         began, self.result, self.error = time.time(), None, None
         try:
-            self.result = self._run(entry) if entry.step.keeps_own_time else self._run_on_a_thread(entry)
+            with self._letting_go(entry):
+                self.result = self._run(entry) if entry.step.keeps_own_time else self._run_on_a_thread(entry)
         except (ClusterError, MismatchError) as error:
             if isinstance(error, StartError) and self._number == 1 and isinstance(entry.step, Launch):
                 raise
@@ -143,6 +147,22 @@ class Performer:
             )
         )
         return failure is None
+
+    @contextlib.contextmanager
+    def _letting_go(self, entry: Entry) -> Iterator[None]:
+        """Of programs that are held, once this step has struck. One that waits for them must not wait for ever."""
+        tripwire = None if entry.step.takes_hold else self.stage.tripwire
+        if tripwire:
+            self.stage.tripwire = None
+            if entry.step.keeps_own_time or entry.step.verb() == "pause":
+                tripwire.release()
+            else:
+                self.stage.after(_STRIKE_SECONDS, tripwire.release)
+        try:
+            yield
+        finally:
+            if tripwire:
+                tripwire.release()
 
     def _run_on_a_thread(self, entry: Entry) -> str | None:
         seconds, step = entry.modifiers.timeout or DEFAULT_SECONDS, in_background(lambda: self._run_counted(entry))
@@ -167,7 +187,7 @@ class Performer:
 
     def _run(self, entry: Entry) -> str | None:
         stage, modifiers = self.stage, entry.modifiers
-        stage.timeout = modifiers.timeout
+        stage.timeout, stage.fault_seconds = modifiers.timeout, modifiers.lasts
         if not (client := stage.client if entry.step.needs_client else stage.current_client):
             return entry.step.run(stage)
         asynchronous = not modifiers.raises and (modifiers.background or stage.asynchronous)

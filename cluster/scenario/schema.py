@@ -13,6 +13,7 @@ import msgspec
 
 from cluster.native.dtypes import DType
 from cluster.scenario.client_steps import BodyStep
+from cluster.scenario.expansion import Repeat
 from cluster.scenario.scenario import STEP_KINDS, Modifiers
 from cluster.scenario.step import Step
 from cluster.topology.config import ClusterConfig, HostConfig
@@ -20,6 +21,7 @@ from cluster.topology.fields import fields_of
 from cluster.topology.job import Gpus, Job, Tasks
 
 Schema = dict[str, Any]
+_STEPS = {"$ref": "#/definitions/steps"}
 _SCALARS = {str: ["string", "number", "boolean"], int: "integer", float: "number", bool: "boolean"}
 
 
@@ -31,10 +33,26 @@ def schema() -> Schema:
         "properties": {
             **{key: {"type": "string"} for key in ("$schema", "name", "description")},
             "cluster": _of(ClusterConfig),
-            "steps": {"type": "array", "items": _entry(STEP_KINDS.values(), _struct(Modifiers)["properties"])},
+            "vars": {"type": "object"},
+            "steps": _STEPS,
         },
         "additionalProperties": False,
-        "definitions": {verb: _step(kind) for verb, kind in STEP_KINDS.items()},
+        "definitions": {verb: _step(kind) for verb, kind in STEP_KINDS.items()} | {"steps": _steps()},
+    }
+
+
+def _steps() -> Schema:
+    times = {"type": ["integer", "string"]}
+    rounds = {"type": "object", "properties": {"times": times, "as": {"type": "string"}, "steps": _STEPS}}
+    repeat = {
+        "description": inspect.getdoc(Repeat),
+        "type": "object",
+        "properties": {"repeat": {"anyOf": [times, rounds]}, "steps": _STEPS},
+        "required": ["repeat"],
+    }
+    return {
+        "type": "array",
+        "items": {"anyOf": [_entry(STEP_KINDS.values(), _struct(Modifiers)["properties"]), repeat]},
     }
 
 

@@ -9,12 +9,13 @@ import os
 import re
 import secrets
 import tempfile
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from cluster.control.cluster import Cluster
 from cluster.control.fault import Fault
-from cluster.errors import CallError, ConfigError, unknown, within
+from cluster.errors import CallError, ClusterError, ConfigError, unknown, within
 from cluster.events import History
 from cluster.topology.config import ClusterConfig
 from cluster.topology.names import TaskName
@@ -23,7 +24,9 @@ from cluster.topology.numbering import Numbering, client_name
 if TYPE_CHECKING:
     from cluster.client.client import Client
     from cluster.client.session.session import Session
+    from cluster.control.programs.output import Output
     from cluster.control.programs.run import Run
+    from cluster.control.programs.tripwire import Tripwire
     from cluster.scenario.workload_process import WorkloadProcess
 
 
@@ -85,6 +88,15 @@ class Stage:
         self.cleanup = contextlib.ExitStack()
         # Launches that nobody has waited for.
         self.unawaited_runs: list[Run] = []
+        self.last_run: Run | None = None
+        # For each task, its log files from before the last launch.
+        self.earlier_logs: dict[TaskName, int] = {}
+        self.has_launched = False
+        self.output: Output | None = None
+        # What holds the programs still for the next step.
+        self.tripwire: Tripwire | None = None
+        self.fault_seconds: float | None = None
+        self.kept: dict[str, Any] = {}
 
     @property
     def client(self) -> Client:
@@ -114,6 +126,24 @@ class Stage:
     @functools.cached_property
     def scratch_folder(self) -> str:
         return self.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tfcluster-", ignore_cleanup_errors=True))
+
+    def renew_scratch_folder(self) -> None:
+        vars(self).pop("scratch_folder", None)
+
+    def with_scratch(self, text: str) -> str:
+        return text.replace("{scratch}", self.scratch_folder) if "{scratch}" in text else text
+
+    def after(self, seconds: float, action: Callable[[], object]) -> None:
+        """Unless the scenario has ended by then."""
+
+        def act() -> None:
+            with contextlib.suppress(ClusterError):
+                action()
+
+        timer = threading.Timer(seconds, act)
+        timer.daemon = True
+        self.cleanup.callback(timer.cancel)
+        timer.start()
 
     def path(self, relative: str) -> str:
         return os.path.join(self.folder, relative)

@@ -55,6 +55,19 @@ class Name(str):
         return cls(text)
 
 
+class Pattern(str):
+    """A regular expression, which may match anywhere in a line."""
+
+    json_schema: ClassVar[dict[str, Any]] = {"type": "string"}
+
+    @classmethod
+    def parse(cls, value: object) -> Pattern:
+        try:
+            return cls(re.compile(convert(value, str)).pattern)
+        except re.error as error:
+            raise ConfigError(f"{describe(value)} is not a regular expression: {error}") from None
+
+
 class Step(msgspec.Struct, frozen=True):
     """The class's name, in snake case, is the verb. The first `shorthand` fields may be given without their keys."""
 
@@ -65,6 +78,8 @@ class Step(msgspec.Struct, frozen=True):
     needs_name: ClassVar[bool] = False
     # Whether it ends by itself when its timeout is up. Any other step runs on a thread, which the runner waits for.
     keeps_own_time: ClassVar[bool] = False
+    # Whether it takes over programs that are held still. Any other step lets them go.
+    takes_hold: ClassVar[bool] = False
 
     @classmethod
     def verb(cls) -> str:
@@ -129,5 +144,6 @@ def check_places(step: Step, known: Collection[TaskName]) -> None:
 class MismatchError(Exception):
     def __init__(self, subject: str, wanted: object, got: object) -> None:
         super().__init__(f"{subject} is not as expected")
+        self.subject = subject
         self.wanted = str(wanted)
         self.got = str(got)

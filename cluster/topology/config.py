@@ -19,7 +19,7 @@ from cluster.topology.names import TaskName
 if TYPE_CHECKING:
     from cluster.topology.document import Document
 
-FILE_KEYS = ("cluster", "steps", "name", "description", "$schema")
+FILE_KEYS = ("cluster", "steps", "vars", "name", "description", "$schema")
 
 
 class Network(enum.StrEnum):

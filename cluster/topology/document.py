@@ -9,15 +9,15 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import yaml
 
 from cluster.errors import FROM_ROOT, ConfigError
+from cluster.topology.variables import MAX_BYTES, apply_vars
 
-MAX_BYTES = 16 * 2**20
 MAX_DEPTH = 64
 MAX_VALUES = 1_000_000
 _NULLS = {"", "~", "null", "Null", "NULL"}
@@ -63,12 +63,16 @@ class Document:
             raise ConfigError(f"{name}:{line}: not UTF-8 text ({error.reason}); save it as UTF-8") from None
 
     @classmethod
-    def read(cls, path: str | os.PathLike[str]) -> Document:
+    def read(cls, path: str | os.PathLike[str], variables: Mapping[str, str] | None = None) -> Document:
+        """With its `vars` filled in, of which `variables` set some."""
         try:
             with open(path, "rb") as file:
-                return cls(os.fspath(path), file.read(MAX_BYTES + 1))
+                document = cls(os.fspath(path), file.read(MAX_BYTES + 1))
         except OSError as error:
             raise ConfigError(f"{os.fspath(path)}: cannot read the file: {error.strerror}") from None
+        with document.locating_errors():
+            document.root = apply_vars(document.root, variables or {})
+        return document
 
     def with_json_types(self) -> Any:
         """The root with its unquoted numbers and booleans as such, for values that fill no field."""

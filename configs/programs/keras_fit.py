@@ -45,5 +45,6 @@ with strategy.scope():
     model = build_and_compile_model()
 
 callbacks = [keras.callbacks.BackupAndRestore(options.backup)] if options.backup else []
-history = model.fit(dataset, epochs=3, steps_per_epoch=20, shuffle=False, callbacks=callbacks, verbose=2).history
-print(json.dumps({name: round(values[-1], 4) for name, values in history.items()}))
+model.fit(dataset, epochs=3, steps_per_epoch=20, shuffle=False, callbacks=callbacks, verbose=2)
+scores = model.evaluate(dataset, steps=5, verbose=0, return_dict=True)
+print(json.dumps({name: round(score, 4) for name, score in scores.items()}))

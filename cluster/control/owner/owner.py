@@ -9,6 +9,7 @@ import shutil
 import signal
 import tempfile
 import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol
 
@@ -259,6 +260,19 @@ class Owner:
                 message = f"There was nothing to kill on {program.name}: its program {program.ending} before that."
                 raise RemoteError(message, Code.FAILED_PRECONDITION, program.name)
             return KillOutcome.ALREADY_DEAD
+
+    def preempt(self, tasks: Sequence[TaskName]) -> None:
+        with self.changing():
+            slots = [slot for slot in map(self._slot, tasks) if not slot.life.is_over]
+            if not slots:
+                message = f"There was nothing to preempt on {', '.join(tasks)}: it had ended before that."
+                raise RemoteError(message, Code.FAILED_PRECONDITION, tasks[0])
+            for slot in slots:
+                self.supervisor.look_for_serving(slot.life)
+            (self.launch.stop if self.launch else self.end)(slots)
+            for life in (slot.life for slot in slots):
+                # Even one that saved and left with status 0 has not done its work.
+                life.was_evicted, life.finished_at, life.failed_at = True, None, life.failed_at or time.monotonic()
 
     def end(self, slots: Sequence[Slot]) -> None:
         self.supervisor.end([slot.life for slot in slots])

@@ -42,6 +42,7 @@ class Life:
     asked_for_stack_at: float = -math.inf
     is_preempted: bool = False
     was_terminated: bool = False
+    was_evicted: bool = False
     # None until it has been warned, and its host has said whether it handles SIGTERM.
     is_saving: bool | None = None
     unhandled_signals: list[int] = field(default_factory=list)

@@ -52,6 +52,8 @@ class Supervisor:
         # Of the launch under way, if there is one.
         self.roles = Roles()
         self.grace = 0.0
+        # While there is one, a task that stops is not paused, only held for a moment.
+        self.tripwires = 0
         self._config = config
         self._store = store
         self._history = history
@@ -266,6 +268,10 @@ class Supervisor:
                 case "spawned":
                     life.update(pid=notice.value)
                     self._record(life.task, "started", f"pid {notice.value} at {life.task.address}")
+                case "paused" if self.tripwires:
+                    return
+                case "resumed" if life.task.state is not State.PAUSED:
+                    return
                 case "paused":
                     life.update(state=State.PAUSED, paused_at=time.monotonic())
                     self._record(life.task, notice.kind)

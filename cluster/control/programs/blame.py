@@ -87,6 +87,8 @@ def _error_in_logs(life: Life) -> str | None:
 
 
 def describe_failure(life: Life) -> str:
+    if life.was_evicted:
+        return "was preempted"
     if error := error_text.exception_in(life.traceback):
         return f"raised {error}"
     error = None if life.was_asked_to_end else _error_in_logs(life)

@@ -24,10 +24,12 @@ from cluster.control.programs.printer import Printer
 from cluster.control.programs.servers import ServerWatch
 from cluster.control.programs.signal_relay import SignalRelay
 from cluster.control.programs.stall import StallWatch, likely_cause
+from cluster.control.programs.tripwire import Tripwire
 from cluster.errors import ClusterError, ConfigError, ProgramError
 from cluster.events import History, Remark, TaskEvent
 from cluster.spawn import WARNINGS
 from cluster.topology.fields import Duration, Signal, signal_name
+from cluster.topology.names import TaskName
 from cluster.topology.state import State
 
 # Any change of a task wakes the run at once. This is for timers, and for signals, whose handlers can take no lock.
@@ -48,6 +50,7 @@ class Run:
         self, owner: Owner, plan: LaunchPlan, history: History, on_end: Callable[[Exception | None], None]
     ) -> None:
         self.setbacks: list[blame.Setback] = []
+        self.has_timed_out = False
         self._owner = owner
         self._plan = plan
         self._roles = plan.roles
@@ -77,6 +80,12 @@ class Run:
     @property
     def is_finished(self) -> bool:
         return self._ended.is_set()
+
+    def is_sidecar(self, task: TaskName) -> bool:
+        return task.job in self._roles.sidecars
+
+    def tripwire(self, folder: str | None = None, speaker: TaskName | None = None) -> Tripwire:
+        return Tripwire(self._owner, folder, speaker)
 
     def when_finished(self, callback: Callable[[], None]) -> None:
         def wait_and_call() -> None:
@@ -307,6 +316,7 @@ class Run:
         finding = self._finding()
         task = finding.task if finding else next((life.task.name for life in self._running()), None)
         cause = f", and {finding.task} {finding.what}" if finding else ""
+        self.has_timed_out = True
         return ProgramError(
             f"The program did not finish in {self._plan.timeout:g} s{cause}.\n\n{self._where_tasks_are()}", task
         )

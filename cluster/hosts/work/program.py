@@ -23,6 +23,9 @@ import cloudpickle
 from cluster.hosts.site.sitecustomize import adapt_python
 from cluster.hosts.work.kind import Preload
 
+# With this variable, a program stops before its first line, until a tripwire lets it go.
+HOLD = "TFCLUSTER_HOLD"
+
 
 @dataclass(frozen=True)
 class Program:
@@ -52,6 +55,8 @@ class Program:
 
 def _run(program: Program, control: Connection) -> None:
     """Returns or raises SystemExit, so that the interpreter joins threads and runs exit handlers as usual."""
+    if os.environ.pop(HOLD, None) and os.environ["TFCLUSTER_ATTEMPT"] == "0":
+        os.kill(os.getpid(), signal.SIGSTOP)
     if program.kind == "command":
         _execute(program.argv)
     _start_afresh(program)
