@@ -29,7 +29,8 @@ def test_python(source, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     if "def test_" in source:
         (tmp_path / "test_example.py").write_text(source)
-        run([sys.executable, "-m", "pytest", "-q", tmp_path], cwd=tmp_path)
+        (tmp_path / "configs").symlink_to(ROOT / "configs")
+        run([sys.executable, "-m", "pytest", "-q", "test_example.py"], cwd=tmp_path)
     else:
         exec(compile(source, "example", "exec"), {"__name__": "example"})
 

@@ -134,16 +134,16 @@ class Step:
         assert self._team
         tracer = Tracer(self._team, splits)
         leaves, split = tf.nest.flatten(batch), None
-        for index in (index for index, is_batch in enumerate(has_rows) if is_batch and splits):
+        for index in (index for index, is_batch in enumerate(has_rows) if is_batch):
             leaf = leaves[index]
-            if leaf.dtype == tf.string:
-                # Text stays whole. With its size unknown, what is made from it is split where the work begins.
-                leaves[index] = tf.compat.v1.placeholder_with_default(leaf, [None, *leaf.shape[1:]])
-            else:
+            if splits and leaf.dtype != tf.string:
                 leaves[index] = (
                     tracer.shares.own(leaf, split) if split else tracer.shares.split_afresh(leaf, may_be_one=False)
                 )
                 split = tracer.shares.split_of(leaves[index])
+            elif splits or self.static_rows is None:
+                # As Keras would trace it. What is made from text is then split where the work begins.
+                leaves[index] = tf.compat.v1.placeholder_with_default(leaf, [None, *leaf.shape[1:]])
         with tracer.tracing():
             logs = tracer.whole(self._call(tf.nest.pack_sequence_as(batch, leaves)))
         self._exchanges = tracer.shares.exchanges

@@ -25,6 +25,9 @@ seen_rows = []
 def run_all(names, folder, is_distributed):
     """For each case: its result or its error, and whether each `Witness` saw only a part of the batch."""
     strategy = tf.distribute.MultiWorkerMirroredStrategy() if is_distributed else tf.distribute.get_strategy()
+    if is_distributed:
+        # A trace may be given up after a witness has seen it.
+        sys.modules["_tfcluster_keras.step"].say_once = lambda _: seen_rows.append(False)
     found = {}
     for name in names:
         keras.utils.set_random_seed(1)
@@ -132,7 +135,7 @@ def shuffle_with_no_seed_is_one_pass(scope, folder):
 
         def train_step(self, rows):
             self.counts.assign_add(tf.reduce_sum(witness(tf.one_hot(rows, 37)), 0))
-            return {}
+            return {"rows": tf.reduce_sum(self.counts)}
 
     tf.random.set_seed(None)
     model = compiled(scope, Tally, None)
@@ -533,7 +536,9 @@ def unshared_fixed_batch_size(scope, folder):
     def make():
         return keras.Sequential([keras.Input([6], BATCH), layers.Lambda(lambda x: x / x.shape[0]), *dense().layers])
 
-    return fitted(compiled(scope, make), batches(X[:36], Y[:36]).rebatch(BATCH, drop_remainder=True), None)
+    return fitted(
+        compiled(scope, make), tf.data.Dataset.from_tensor_slices((X, Y)).batch(BATCH, drop_remainder=True), None
+    )
 
 
 @case

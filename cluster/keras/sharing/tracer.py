@@ -25,6 +25,11 @@ _HEAVY_OPS = {
 }
 # Their gradients are recorded against the inputs that they were called with, which must therefore stay.
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+# TensorFlow's own custom gradients that work value by value. An optimizer uses the last in every step.
+_LINEAR_GRADIENTS = {
+    "tensorflow.python.ops.nn_impl": ("swish_impl",),
+    "tensorflow.python.distribute.distribute_lib": ("grad_wrapper",),
+}
 _thread = threading.local()
 
 
@@ -190,9 +195,9 @@ class Tracer:
             return gradients(self.shares, compute, target, sources, output_gradients)
 
     def _custom_gradient(self, original: Function, function: Function, *arguments: Any) -> Any:
-        """It would get a worker's part of the gradient, and may clip it or mix its rows. That of silu does neither."""
-        if current() is self and function.__module__ != "tensorflow.python.ops.nn_impl":
-            self.give_up("a custom gradient")
+        """It would get a worker's part of the gradient, and may clip it or mix its rows."""
+        if current() is self and function.__name__ not in _LINEAR_GRADIENTS.get(function.__module__, ()):
+            self.give_up(f"the custom gradient of {function.__name__}")
         return original(function, *arguments)
 
     def _vectorize(self, original: Function, *arguments: Any, **options: Any) -> Any:
