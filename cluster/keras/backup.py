@@ -15,7 +15,7 @@ from .session import Session
 _BACKUP = "keras.callbacks:BackupAndRestore"
 # A backup is made in the first folder. To rename that to the second commits it, and its files then move into place.
 _WRITING, _WRITTEN = "writing", "written"
-_PROGRESS = "progress.json"
+_PROGRESS, _FINISHED = "progress.json", "finished"
 _files = tf.io.gfile
 
 
@@ -39,8 +39,7 @@ def _save(original: Function, self: Any) -> Any:
         _files.rmtree(folder)
     _files.makedirs(folder)
     aside = copy.copy(self)
-    paths = {name: path for name, path in vars(self).items() if name.endswith("_path")}
-    vars(aside).update({name: _files.join(folder, path.split("/")[-1]) for name, path in paths.items()})
+    vars(aside).update({name: _files.join(folder, path.split("/")[-1]) for name, path in _paths(self).items()})
     original(aside)
     seeds = [seed.numpy().tolist() for seed in _seeds(self.model)]
     with _files.GFile(_files.join(folder, _PROGRESS), "w") as file:
@@ -63,6 +62,7 @@ def _restore(original: Function, self: Any, logs: Any = None) -> Any:
         return original(self, logs)
     if _is_left_to_the_leader():
         return None
+    _delete_if_finished(self)
     _move_into_place(self.backup_dir)
     original(self, logs)
     if _files.exists(self._training_metadata_path) and _files.exists(path := _files.join(self.backup_dir, _PROGRESS)):
@@ -79,11 +79,22 @@ def _restore(original: Function, self: Any, logs: Any = None) -> Any:
 def _delete(original: Function, self: Any, logs: Any = None) -> None:
     if _is_left_to_the_leader():
         return
-    # In one step, since the weights of a backup that is half deleted could be taken for those of epoch 0.
-    if session.current() and self.delete_checkpoint and _files.exists(self._weights_path):
-        _files.rename(self.backup_dir, doomed := self.backup_dir.rstrip("/") + ".finished", overwrite=True)
-        _files.rmtree(doomed)
+    if session.current() and self.delete_checkpoint and _files.exists(self.backup_dir):
+        # What is left of a backup that is half deleted must not be taken for one.
+        with _files.GFile(_files.join(self.backup_dir, _FINISHED), "w") as file:
+            file.write("")
+        _delete_if_finished(self)
     original(self, logs)
+
+
+def _delete_if_finished(callback: Any) -> None:
+    if _files.exists(mark := _files.join(callback.backup_dir, _FINISHED)):
+        for path in filter(_files.exists, [*_paths(callback).values(), mark]):
+            _files.remove(path)
+
+
+def _paths(callback: Any) -> dict[str, str]:
+    return {name: path for name, path in vars(callback).items() if name.endswith("_path")}
 
 
 def resume_together(current: Session) -> None:

@@ -5,7 +5,9 @@ import signal
 
 import numpy as np
 import pytest
-from support import eventually
+from support import CONFIGS, eventually
+
+import cluster
 
 pytestmark = [pytest.mark.keras, pytest.mark.timeout(300)]
 
@@ -76,7 +78,7 @@ def train_on_parameter_servers(may_end):
         tf.distribute.cluster_resolver.TFConfigClusterResolver(),
         tf.distribute.experimental.partitioners.FixedShardsPartitioner(2),
     )
-    model = compiled(strategy.scope, dense, metrics=["mae"], jit_compile=True)
+    model = compiled(strategy.scope, dense, optimizer=lambda: keras.optimizers.SGD(0.05), metrics=["mae"], jit_compile=True)
     model.fit(X, Y, 4, 20, verbose=0, validation_data=(X, Y))
     counted = int(model.optimizer.iterations)
     print("trained once")
@@ -107,3 +109,10 @@ def test_parameter_servers_count_every_step_and_outlast_a_worker(start, tmp_path
     counted, errors, last_loss = run.wait()["chief:0"]
     assert counted == 200 and errors[0] < 0.5
     assert [*errors, last_loss] == pytest.approx([errors[2]] * 4, rel=1e-3)
+
+
+def test_the_example_passes_a_drill_that_kills_it_as_it_deletes_its_backup():
+    result = cluster.drill(
+        CONFIGS / "programs/keras_fit.py", {"worker": 2}, ["--backup", "{scratch}/backup"], runs=3, seed=3
+    )
+    assert result and any("finished" in run.faults[0] for run in result.runs)

@@ -16,7 +16,7 @@ from cluster.scenario.step import Step
 from cluster.topology.names import TaskName
 
 # What changes from one checkpoint or run to the next: a step's number, a pid, or the name of a temporary file.
-_VARYING = re.compile(r"(?<=tmp)\w{6,}|[0-9a-f]{8,}|\d+")
+_VARYING = re.compile(r"(?<=tmp)\w{6,}|[0-9a-f]{8,}|(?<!\.h)\d+")
 
 
 class Write(NamedTuple):

@@ -51,6 +51,7 @@ def test_a_fault_that_the_owner_knows_of(start, fault, cause):
     assert cause in headline(run)
 
 
+@pytest.mark.slow
 def test_a_peer_that_saved_and_left_on_sigterm(start):
     def leave_on_sigterm():
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
