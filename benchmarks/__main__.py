@@ -11,6 +11,7 @@ SUITES = {
     "start": commands.whole_command,
     "launch": commands.launch,
     "keras": commands.keras_fit,
+    "drill": commands.drill,
     "watching": commands.watching,
     "light": commands.light_commands,
     "scenario": commands.long_scenario,

@@ -59,6 +59,30 @@ def keras_fit():
         yield from rows(f"A `fit` step of {model}, on 2 workers", alternate(contenders, 3))
 
 
+def drill():
+    """Ours includes its two clean runs. The plain starts get as many kills as each of our runs had restarts."""
+    script = ROOT / "configs/programs/resumable.py"
+    words = [
+        *TFCLUSTER,
+        "drill",
+        "-j",
+        "worker=2",
+        "--seed",
+        "1",
+        "--json",
+        "--same",
+        "weights .*",
+        script,
+        "{scratch}",
+    ]
+    began = time.perf_counter()
+    runs = json.loads(subprocess.run(words, check=True, capture_output=True, timeout=300).stdout)["runs"]
+    ours = time.perf_counter() - began
+    kills = [len(run["recovery_seconds"]) for run in runs]
+    plain = command(sys.executable, "-m", "benchmarks.contenders.plain_drill", script, *kills)()
+    yield from rows("A drill of 12 runs on 2 workers", {OURS: ours, "Plain starts, killed as often": plain})
+
+
 def watching():
     """Step times vary by more than all of this costs, so it counts the CPU time that the training does not get."""
     import psutil

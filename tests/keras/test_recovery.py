@@ -78,7 +78,9 @@ def train_on_parameter_servers(may_end):
         tf.distribute.cluster_resolver.TFConfigClusterResolver(),
         tf.distribute.experimental.partitioners.FixedShardsPartitioner(2),
     )
-    model = compiled(strategy.scope, dense, optimizer=lambda: keras.optimizers.SGD(0.05), metrics=["mae"], jit_compile=True)
+    model = compiled(
+        strategy.scope, dense, optimizer=lambda: keras.optimizers.SGD(0.05), metrics=["mae"], jit_compile=True
+    )
     model.fit(X, Y, 4, 20, verbose=0, validation_data=(X, Y))
     counted = int(model.optimizer.iterations)
     print("trained once")
