@@ -2,10 +2,11 @@
 
 import json
 import os
+import subprocess
 
 import psutil
 import pytest
-from support import eventually, is_gone, raises, write
+from support import CLI, background, eventually, is_gone, raises, write
 
 from cluster import Cluster, ProgramError, StartError, launch
 
@@ -36,6 +37,19 @@ def test_a_programs_output_and_value_come_back():
         lambda: print("hello") or os.getpid(), {"a": 1}, hosts=HOSTS, output=lambda *line: lines.append(line)
     )
     assert returned["a:0"] != os.getpid() and ("a:0", "hello", True) in lines
+
+
+def test_stacks_usage_and_pdb_reach_a_host(tmp_path):
+    script = write(tmp_path / "job.py", "import time\nanswer = 42\nbreakpoint()\nprint('ready')\ntime.sleep(300)")
+    config = write(tmp_path / "job.json", json.dumps({"cluster": {"jobs": {"a": 1}, "hosts": HOSTS}}))
+    with background([*CLI, "launch", "--config", config, "--no-fork", script], stdin=subprocess.PIPE) as launcher:
+        print("p answer\nc", file=launcher.stdin, flush=True)
+        assert "[a:0] 42\n" in list(iter(launcher.stdout.readline, "[a:0] ready\n"))
+        with Cluster.attach() as cluster:
+            assert eventually(lambda: cluster.stacks().headline == "a:0 at job.py:5")
+            assert cluster.usage(0.1)["a:0"].memory > 10**6
+        launcher.terminate()
+        launcher.wait()
 
 
 def test_a_host_without_the_python_says_so():

@@ -169,10 +169,11 @@ def _judge(performer: Performer) -> tuple[Verdict, str]:
 
 
 def _note_first_line(stage: Stage, line_times: dict[int, float], name: str, _line: str, _is_stdout: bool) -> None:
-    """For each attempt. The line at hand may be a late one of the attempt before."""
-    task = stage.cluster.state.tasks.get(TaskName(name))
-    if task and task.attempt not in line_times and logs.last_line(task.log_files[-2:]):
-        line_times[task.attempt] = time.time()
+    """For each attempt. Lines come a little late, so the one at hand may be of an earlier attempt than the task's."""
+    if task := stage.cluster.state.tasks.get(TaskName(name)):
+        for attempt in set(range(1, task.attempt + 1)) - line_times.keys():
+            if logs.last_line(files := task.log_files[2 * attempt : 2 * attempt + 2]):
+                line_times[attempt] = max(map(os.path.getmtime, files))
 
 
 def _recovery_seconds(events: Sequence[object], line_times: dict[int, float]) -> tuple[float, ...]:
