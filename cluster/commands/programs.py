@@ -19,8 +19,7 @@ from cluster.control.cluster import Cluster
 from cluster.control.named.publication import ANY_NAME
 from cluster.control.recording import check_writable
 from cluster.errors import ConfigError
-from cluster.events import TaskEvent
-from cluster.report.summary import printable
+from cluster.report.summary import printable, remark_of
 from cluster.topology import definitions
 from cluster.topology.job import LOOPBACK
 from cluster.topology.names import TaskName, known_group
@@ -46,8 +45,8 @@ def _follow(cluster: Cluster, run: Run, feed: Feed, screen: LaunchScreen) -> Non
 
     def show_events() -> None:
         for event in feed.until(is_finished, _POLL_SECONDS):
-            if isinstance(event, TaskEvent) and event.change == "blamed":
-                screen.remark(event.detail)
+            if said := remark_of(event):
+                screen.say(said)
 
     run.when_finished(feed.wake)
     try:

@@ -36,6 +36,9 @@ class LaunchScreen(Screen):
             self._write(f"[{task}] {line}", is_stdout)
 
     def remark(self, text: str) -> None:
+        """The run holds the owner's lock here, and a slow reader must not hold that. The command will `say` it."""
+
+    def say(self, text: str) -> None:
         self._write(f"tfcluster: {text}", False)
 
     def _write(self, text: str, is_stdout: bool) -> None:

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from importlib import resources
 
 from cluster.events import Event, StepFinished, TaskEvent
-from cluster.report.spans import lane_order, remark_of, spans_of
-from cluster.report.summary import ScenarioSummary, describe_failure, escaped, in_units, summarize
+from cluster.report.spans import lane_order, spans_of
+from cluster.report.summary import ScenarioSummary, describe_failure, escaped, in_units, remark_of, summarize
 from cluster.report.timeline import chart
 from cluster.report.trace import Digest
 

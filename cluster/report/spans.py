@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from cluster.events import FaultEvent, Remark, StepFinished, TaskEvent
-from cluster.report.summary import ScenarioSummary
+from cluster.events import FaultEvent, StepFinished, TaskEvent
+from cluster.report.summary import ScenarioSummary, remark_of
 
 RUN_LANE = "run"
 _ENDINGS = ("killed", "died", "finished", "removed")
@@ -70,12 +70,6 @@ def _steps(scenario: ScenarioSummary) -> Iterator[Span]:
                 yield Span(lane, kind, event.time - event.seconds, event.time, label, event)
         elif said := remark_of(event):
             yield Span(RUN_LANE, "remark", event.time, event.time, said)
-
-
-def remark_of(event: object) -> str:
-    if isinstance(event, TaskEvent) and event.change == "blamed":
-        return event.detail
-    return event.text if isinstance(event, Remark) else ""
 
 
 class Rows:

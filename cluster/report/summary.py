@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from cluster.events import Event, ScenarioFinished, ScenarioStarted, StepFinished
+from cluster.events import Event, Remark, ScenarioFinished, ScenarioStarted, StepFinished, TaskEvent
 
 # Control characters could steer a terminal or break XML, and the bidirectional ones reorder what is shown.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -65,3 +65,10 @@ def describe_failure(file: str, step: StepFinished) -> str:
     if failure.wanted is not None:
         lines[1:1] = [f"wanted: {failure.wanted}", f"got:    {failure.got}"]
     return "\n".join(lines)
+
+
+def remark_of(event: object) -> str:
+    """What a launch tells its user with this event, if anything."""
+    if isinstance(event, TaskEvent) and event.change == "blamed":
+        return event.detail
+    return event.text if isinstance(event, Remark) else ""

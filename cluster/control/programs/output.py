@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import time
 from collections.abc import Callable
@@ -42,7 +43,9 @@ class Screen:
                 self.show(task, bar, is_stdout)
 
     def remark(self, text: str) -> None:
-        self.show("tfcluster", text, False)
+        # With no terminal left to write to, the programs still get their grace.
+        with contextlib.suppress(OSError):
+            self.show("tfcluster", text, False)
 
     def debugs(self, task: str) -> None:
         """That task's debugger is about to speak."""

@@ -213,3 +213,12 @@ def test_kill_with_a_user_signal_spares_a_wrapper_too(start, tmp_path, monkeypat
     running.kill("worker", "USR1")
     run.wait()
     assert running.logs("worker:0").endswith("saved\nwent on")
+
+
+def test_programs_get_their_grace_when_nothing_more_can_be_written(tmp_path):
+    program = "trap 'sleep 0.5; touch saved-$TFCLUSTER_RANK; exit' TERM; echo ready; sleep 300 & wait"
+    with launched(tmp_path, "sh", "-c", program) as (owner, _):
+        owner.stdout.close()
+        owner.send_signal(signal.SIGHUP)
+        owner.wait(30)
+    assert len(list(tmp_path.glob("saved-*"))) == 2
