@@ -74,6 +74,7 @@ def test_a_killed_clients_locks_and_waits_go_and_shared_state_stays(start, netwo
     assert dequeue(client, queue).numpy() == 1
 
 
+@pytest.mark.slow
 def test_ended_clients_leave_no_tensors_and_no_pools(start):
     cluster = start({"ps": 1}, name="ended")
     task = psutil.Process(cluster.tasks["ps:0"].pid)

@@ -9,6 +9,7 @@ from support import CONFIGS, cli, write
 
 import cluster
 from cluster import ConfigError
+from cluster.scenario.drill.survey import without_last_complaints
 
 RESUMABLE = CONFIGS / "programs/resumable.py"
 SAME = {"same": "weights .*", "same_file": "losses.txt"}
@@ -99,6 +100,16 @@ def test_a_fault_that_does_not_land_is_not_counted(tmp_path):
     result = cluster.drill(write(tmp_path / "shy.py", source), {"a": 1}, fork=False, runs=1, seed=1)
     assert result.missed and {run.verdict for run in result.missed} == {"fault did not land"}
     assert not any("after line" in run.faults[0] and "line 1 " not in run.faults[0] for run in result.runs)
+
+
+def test_complaints_at_the_exit_are_no_moments():
+    lines = [
+        "step 1",
+        "done",
+        "E0000 00:00:1799079004.295815   28123 base_collective_executor.cc:203] gone",
+        ":UNAVAILABLE:",
+    ]
+    assert without_last_complaints(lines) == without_last_complaints(lines[:2]) == ["step 1", "done"]
 
 
 def test_the_command_and_its_reports(tmp_path):

@@ -17,6 +17,9 @@ from cluster.topology.names import TaskName
 
 # What changes from one checkpoint or run to the next: a step's number, a pid, or the name of a temporary file.
 _VARYING = re.compile(r"(?<=tmp)\w{6,}|[0-9a-f]{8,}|(?<!\.h)\d+")
+_LOST_A_PEER = re.compile(
+    r"[EW]\d{4} [\d:.]+ +\d+ (base_collective_executor|coordination_service\w*|context_distributed_manager)\.cc"
+)
 
 
 class Write(NamedTuple):
@@ -49,6 +52,11 @@ class Course:
         self.lines = {task: lines[: len(other.lines.get(task, ()))] for task, lines in self.lines.items()}
 
 
+def without_last_complaints(lines: list[str]) -> list[str]:
+    """TensorFlow may complain as a peer leaves first. That comes after the program's end, and not in every run."""
+    return lines[: next((at for at, line in enumerate(lines) if _LOST_A_PEER.match(line)), None)]
+
+
 class Survey(Step, frozen=True):
     """Follows the launched program to its end."""
 
@@ -77,6 +85,7 @@ class Survey(Step, frozen=True):
 
         await_sighting(stage, note, hold=False, folder=root)
         read_lines(complete=True)
+        course.lines = {name: without_last_complaints(lines) for name, lines in course.lines.items()}
         assert stage.last_run
         course.workers = list(map(TaskName, stage.last_run.wait()))
         tasks = stage.cluster.state.tasks

@@ -25,6 +25,7 @@ def test_mirrored_training_resumes_and_the_cause_is_blamed(tmp_path):
     assert (tmp_path / "worker-0.2.out").read_text().startswith("step 11\n")
 
 
+@pytest.mark.slow
 def test_examples_that_break_training_pass():
     assert cli("run", CONFIGS / "recovery.yaml", CONFIGS / "preemption.yaml").stdout.count("PASSED") == 2
 

@@ -36,6 +36,7 @@ def test_a_mirrored_group_follows_each_change(start, tmp_path):
     assert ("worker:2", "attempt 1 has 3", True) in lines
 
 
+@pytest.mark.slow
 def test_served_workers_close_up_too(start, tmp_path):
     def coordinate():
         import tensorflow as tf

@@ -162,6 +162,7 @@ def test_servers_behind_a_wrapper_are_not_waited_for(start, network):
     assert list(running.launch("sh", wrapper, fork=False, output=None).wait(100)) == ["chief:0"]
 
 
+@pytest.mark.slow
 def test_the_whole_job_of_the_examples_survives_a_lost_data_worker():
     assert "PASSED" in cli("run", CONFIGS / "job.yaml").stdout
 
