@@ -84,6 +84,8 @@ def test_a_signal_that_another_thread_receives_ends_a_wait():
         import signal, threading
         from cluster.client.calls.scheduler import Call
 
+        # A shell's background job starts with SIGINT ignored.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Timer(0.2, lambda: signal.pthread_kill(threading.get_ident(), signal.SIGINT)).start()
         try:
             Call("never run", ("a:0",), print).wait(None)
