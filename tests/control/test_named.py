@@ -49,6 +49,7 @@ print(server.job_name, [len({*sum(tf.train.ClusterSpec(spec).as_dict().values(),
     cli("exec", "sh", "-c", "exit 9", status=9)
 
 
+@pytest.mark.slow
 def test_exec_runs_a_coordinator(detach):
     detach("servers", "-j", "worker=1,ps=1")
     assert '"ok": true' in cli("exec", sys.executable, CONFIGS / "programs/parameter_server.py").stdout

@@ -51,6 +51,7 @@ def check(results, shape, name, names):
 
 
 @pytest.mark.parametrize("name", QUICK)
+@pytest.mark.slow
 def test_the_commonest(results, name):
     check(results, "two", name, QUICK)
 

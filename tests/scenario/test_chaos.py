@@ -36,6 +36,7 @@ def test_steps_depend_on_the_seed_alone():
     assert first == again != other
 
 
+@pytest.mark.slow
 def test_saved_run_is_an_ordinary_scenario(tmp_path):
     cli("chaos", "--seed", 5, "--steps", 60, "--save", tmp_path / "run.yaml", "--report", tmp_path / "run.html")
     assert "60 steps" in cli("check", tmp_path / "run.yaml").stdout

@@ -28,7 +28,8 @@ def headline(run):
     return str(caught.value).splitlines()[0].removeprefix("The program failed: ")
 
 
-@pytest.mark.parametrize("early", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("early", [0, 1])
+@pytest.mark.slow
 def test_a_peer_that_had_finished(start, early):
     run = start({"worker": 2}).launch(all_reduce, [[3 + early, 4 - early]], output=None)
     assert headline(run).startswith(f"worker:{early} had already finished when worker:{1 - early} ")
@@ -38,11 +39,12 @@ def test_a_peer_that_had_finished(start, early):
     ("fault", "cause"),
     [
         (lambda c: c.partition("worker:0", "worker:1"), "was cut off from worker:"),
-        pytest.param(lambda c: c.pause("worker:1"), "worker:1 was paused when worker:0 ", marks=pytest.mark.slow),
-        pytest.param(lambda c: c.restart("worker:1"), "worker:1 was restarted alone when ", marks=pytest.mark.slow),
+        (lambda c: c.pause("worker:1"), "worker:1 was paused when worker:0 "),
+        (lambda c: c.restart("worker:1"), "worker:1 was restarted alone when "),
     ],
     ids=["partition", "pause", "restart"],
 )
+@pytest.mark.slow
 def test_a_fault_that_the_owner_knows_of(start, fault, cause):
     running = start({"worker": 2}, network="proxied")
     run = running.launch(all_reduce, [[10**6] * 2], output=None)

@@ -219,6 +219,6 @@ def test_programs_get_their_grace_when_nothing_more_can_be_written(tmp_path):
     program = "trap 'sleep 0.5; touch saved-$TFCLUSTER_RANK; exit' TERM; echo ready; sleep 300 & wait"
     with launched(tmp_path, "sh", "-c", program) as (owner, _):
         owner.stdout.close()
-        owner.send_signal(signal.SIGHUP)
+        owner.terminate()
         owner.wait(30)
     assert len(list(tmp_path.glob("saved-*"))) == 2

@@ -123,6 +123,7 @@ def test_servers_that_sleep_or_join_on_a_thread_are_not_waited_for(start, tmp_pa
     assert list(running.launch(write(tmp_path / "job.py", SERVE_SOMEHOW), output=None).wait(60)) == ["chief:0"]
 
 
+@pytest.mark.slow
 def test_a_main_thread_that_waits_beside_a_joining_one_is_waited_for(start):
     def work():
         import threading
@@ -139,6 +140,7 @@ def test_a_main_thread_that_waits_beside_a_joining_one_is_waited_for(start):
     assert start({"worker": 2}).launch(work, output=None).wait() == {"worker:0": 0, "worker:1": 1}
 
 
+@pytest.mark.slow
 def test_a_task_that_works_beside_its_server_is_waited_for(start):
     def work():
         import tensorflow as tf
@@ -173,6 +175,7 @@ def test_the_whole_job_of_the_examples_finishes_by_itself(tmp_path):
     assert '[evaluator:0] {"ok": true}' in done.stdout and "2 tasks finished" in done.stderr
 
 
+@pytest.mark.slow
 def test_data_service_shares_out_work_and_its_dispatcher_can_restart(start, tmp_path):
     def read():
         import tensorflow as tf

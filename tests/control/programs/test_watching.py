@@ -129,7 +129,8 @@ def test_a_timeout_shows_equal_stacks_once(start, tmp_path):
     assert str(caught.value).count("time.sleep(1000)") == 1 and "worker:0,1 at nap.py:2" in str(caught.value)
 
 
-@pytest.mark.parametrize("how", ["reads", pytest.param("computes", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("how", ["reads", "computes"])
+@pytest.mark.slow
 def test_top_points_to_the_slow_worker(start, tmp_path, how):
     running = start({"worker": 3}, name="slow")
     running.launch(write(tmp_path / "train.py", TRAIN), [how], output=None)
