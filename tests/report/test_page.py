@@ -62,7 +62,9 @@ def test_a_passed_run_with_faults_that_overlap_and_tensors_that_move(report_of, 
     assert len({fault["y"] for fault in faults}) == len(faults) == 4
     arrows = page.locator(".lanes line")
     assert arrows.count() == 2
-    assert "2.0 MB from worker:0 to worker:1" in tip_of(page, page.locator('line[data-tip*="from worker:0"]'))
+    # The middle of a slanting arrow's box need not be on the arrow.
+    page.locator('line[data-tip*="from worker:0"]').dispatch_event("mousemove")
+    assert "2.0 MB from worker:0 to worker:1" in page.locator("#tip").inner_text()
     assert "2.0 MB" in page.locator(".links tr").nth(1).inner_text()
 
 
