@@ -49,7 +49,9 @@ def drill_counter(tmp_path):
 
 def test_each_kind_of_moment_lands_on_a_program_that_takes_milliseconds(drill_counter):
     result = drill_counter("none", runs=11)
-    assert result and not result.missed and result.compared == ["the output of worker:0"]
+    assert result and result.compared == ["the output of worker:0"]
+    # Nothing holds a program that is starting again, and this one may be through before the second kill.
+    assert all("during the recovery" in run.faults[-1] for run in result.missed)
     faults = " ".join(fault for run in result.runs for fault in run.faults)
     for words in (
         "while it writes new/*",
