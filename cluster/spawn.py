@@ -49,12 +49,19 @@ def helper_command(module: str, standard_library_only: bool = False) -> list[str
 class Helper:
     """Runs `command` with its channel's descriptor and this pid, in a session where Ctrl-C does not reach."""
 
-    def __init__(self, command: list[str], channel: socket.socket, env: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        command: list[str],
+        channel: socket.socket,
+        env: Mapping[str, str] | None = None,
+        folder: str | None = None,
+    ) -> None:
         self._stderr = StderrFile()
         with channel:
             self.process = subprocess.Popen(
                 [*command, str(channel.fileno()), str(os.getpid())],
                 env=env,
+                cwd=folder,
                 pass_fds=[channel.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,

@@ -8,9 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from cluster.hosts.gpus import given_gpus
-from cluster.hosts.host import TaskSpec
+from cluster.hosts.host import Loading, TaskSpec
 from cluster.hosts.site import sitecustomize
-from cluster.hosts.work.kind import Preload
 from cluster.native.settings import server_variables
 from cluster.network.guard.port_filter import GUARD_VARIABLE
 from cluster.spawn import allocator_settings, helper_command
@@ -20,10 +19,11 @@ from cluster.topology.names import TaskName
 _FAIL_FAST = {"GRPC_FAIL_FAST": "use_caller"}
 
 
-def for_loading(preload: Preload, job_env: Mapping[str, str]) -> dict[str, str]:
+def for_loading(loading: Loading) -> dict[str, str]:
     """Of a fork server, in which TensorFlow loads."""
-    env = {**os.environ, "CUDA_VISIBLE_DEVICES": "", **job_env}
-    if preload == "library":
+    inherited = loading.shell.variables if loading.shell else os.environ
+    env = {**inherited, "CUDA_VISIBLE_DEVICES": "", **loading.job_env, **loading.launch_env}
+    if loading.preload == "library":
         env.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
         env |= allocator_settings(env)
     return env
@@ -39,7 +39,7 @@ def for_task(spec: TaskSpec, is_exposed: bool) -> dict[str, str]:
     if spec.shares_gpus:
         # Otherwise the first process takes all of the GPU's memory.
         env["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"
-    env |= for_loading(spec.work.preload, spec.job_env)
+    env |= for_loading(spec.loading)
     env |= server_variables(env, spec.name)
     if spec.gpus:
         env["CUDA_VISIBLE_DEVICES"] = env[sitecustomize.GPUS] = ",".join(map(_physical_gpu, spec.gpus))

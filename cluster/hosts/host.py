@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from cluster import rpc
 from cluster.faults.function_failure import FunctionFailure
+from cluster.hosts.shell import Shell
 from cluster.hosts.work.kind import Preload, Work
+from cluster.network.plan import RelayKind
 from cluster.topology.fields import signal_name
 from cluster.topology.names import TaskName
 
@@ -16,6 +18,15 @@ if TYPE_CHECKING:
     from cluster.hosts.stacks import Snapshot
 
 START_SECONDS = 120.0
+
+
+class Loading(NamedTuple):
+    """What a fork server loads, and under which variables. Without a `shell`, it inherits those of its host."""
+
+    preload: Preload
+    job_env: Mapping[str, str] = {}
+    launch_env: Mapping[str, str] = {}
+    shell: Shell | None = None
 
 
 @dataclass(frozen=True)
@@ -26,7 +37,7 @@ class TaskSpec:
     life: int
     port: int
     work: Work
-    job_env: Mapping[str, str]
+    loading: Loading
     tf_config: Mapping[str, Any] | None
     variables: Mapping[str, str]
     grace: float
@@ -41,14 +52,25 @@ class TaskSpec:
 class Notice(NamedTuple):
     """Something that happened to one life of a task.
 
-    spawned: its pid. paused, resumed: nothing. exited: the exit status, negative for a signal. lost: why.
+    loaded (from a fork server, for no life): a file and its time. spawned: its pid. paused, resumed: nothing.
+    exited: the exit status, negative for a signal. lost: why.
     From programs: failing (the traceback), returned (a function's pickled value), preempted (its host got SIGTERM).
     After `warn`: saving (whether a process that handles SIGTERM is still there), unhandled (another signal's number).
     """
 
     life: int
     kind: Literal[
-        "spawned", "paused", "resumed", "exited", "lost", "failing", "returned", "preempted", "saving", "unhandled"
+        "loaded",
+        "spawned",
+        "paused",
+        "resumed",
+        "exited",
+        "lost",
+        "failing",
+        "returned",
+        "preempted",
+        "saving",
+        "unhandled",
     ]
     value: Any = None
 
@@ -69,7 +91,7 @@ Notify = Callable[[Notice], None]
 
 
 class Host(Protocol):
-    def prepare(self, preload: Preload, job_env: Mapping[str, str]) -> None:
+    def prepare(self, loading: Loading) -> None:
         """Begin loading what such a task will need, without waiting."""
 
     def reserve(self, port: int, exposed: bool) -> int: ...
@@ -112,8 +134,8 @@ class Host(Protocol):
     def graph_pass_obstacle(self) -> str | None:
         """Why the graph pass cannot be used here, if it cannot."""
 
-    def ask_proxy(self, request: rpc.Request) -> Any:
-        """Pass a request of `ProxyControl` to this host's proxy, which starts on first use."""
+    def ask_relay(self, kind: RelayKind, request: rpc.Request) -> Any:
+        """Pass a request of `RelayControl` to this host's proxy or tunnel, which starts on first use."""
 
     def close(self) -> None:
         """Kill and reap every task, then free every port."""

@@ -8,9 +8,8 @@ from collections.abc import Mapping
 
 from cluster.errors import ConfigError, StartError
 from cluster.faults.function_failure import FunctionFailure
-from cluster.hosts.host import Notice, Notify, TaskSpec
+from cluster.hosts.host import Loading, Notice, Notify, TaskSpec
 from cluster.hosts.local import LocalHost
-from cluster.hosts.work.kind import Preload
 from cluster.hosts.work.server import Server
 from cluster.native.library import NativeError
 from cluster.native.server import start_server
@@ -25,7 +24,7 @@ class InProcessHost(LocalHost):
         self._ports: dict[int, int] = {}
         self._armed: set[int] = set()
 
-    def prepare(self, preload: Preload, job_env: Mapping[str, str]) -> None:
+    def prepare(self, loading: Loading) -> None:
         configure_this_process()
 
     def start(self, spec: TaskSpec) -> None:

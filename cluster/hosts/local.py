@@ -21,14 +21,15 @@ from cluster.faults.function_failure import FunctionFailure
 from cluster.hosts import environment
 from cluster.hosts.fork.forker import Forker, hold_forkers
 from cluster.hosts.gpus import usable_gpus
-from cluster.hosts.host import START_SECONDS, Activity, Notice, Notify, TaskSpec, describe_exit
-from cluster.hosts.proxy_process import ProxyProcess
+from cluster.hosts.host import START_SECONDS, Activity, Loading, Notice, Notify, TaskSpec, describe_exit
+from cluster.hosts.relay_process import RelayProcess
 from cluster.hosts.site.sitecustomize import SERVES, THREAD_SERVES
 from cluster.hosts.work.graph_pass_test import GraphPassTest
-from cluster.hosts.work.kind import SCRATCH_FOLDER, Preload, Work
+from cluster.hosts.work.kind import SCRATCH_FOLDER, Work
 from cluster.network.channels import await_answer
 from cluster.network.guard import port_filter
 from cluster.network.keeper import PortKeeper
+from cluster.network.plan import RelayKind
 
 if TYPE_CHECKING:
     from cluster.hosts.stacks import Snapshot
@@ -37,8 +38,8 @@ _REAP_SECONDS = 30.0
 _ARM_SECONDS = 10.0
 _FIRST_PROOF_SECONDS, _LAST_PROOF_SECONDS = 0.02, 0.5
 _DESCRIPTORS_PER_TASK = 8
-# What a forked process is to do, under which variables, and in which folder.
-_Order = tuple[Work, Mapping[str, str], str]
+# What a forked process is to do, under which variables, in which folder, and with which umask if not its host's.
+_Order = tuple[Work, Mapping[str, str], str, int | None]
 
 
 class _Child:
@@ -130,20 +131,20 @@ class LocalHost:
         self._minded_folders = [scratch_folder] if scratch_folder else []
         self._tasks_folder: str | None = None
         self._forkers = hold_forkers()
-        self._proxy: ProxyProcess | None = None
+        self._relays: dict[RelayKind, RelayProcess] = {}
         self._is_exposed = False
         self._used: set[Forker] = set()
         self._keepers: dict[int, PortKeeper] = {}
         self._children: dict[int, tuple[_Child, int]] = {}
 
-    def prepare(self, preload: Preload, job_env: Mapping[str, str]) -> None:
-        self._forker(preload, job_env)
+    def prepare(self, loading: Loading) -> None:
+        self._forker(loading)
 
-    def _forker(self, preload: Preload, job_env: Mapping[str, str]) -> Forker:
-        forker = self._forkers.get(preload, job_env)
+    def _forker(self, loading: Loading) -> Forker:
+        forker = self._forkers.get(loading)
         for folder in self._minded_folders:
             forker.mind_folder(folder, True)
-        self._used.add(forker)
+        self._used = {forker, *(other for other in self._used if not other.ending)}
         return forker
 
     def reserve(self, port: int, exposed: bool) -> int:
@@ -170,7 +171,7 @@ class LocalHost:
         env = environment.for_task(spec, self._is_exposed)
         if spec.work.needs_scratch_folder:
             env[SCRATCH_FOLDER] = self._folder_for_tasks()
-        forker, keeper = self._forker(spec.work.preload, spec.job_env), self._keepers[spec.port]
+        forker, keeper = self._forker(spec.loading), self._keepers[spec.port]
         keeper.open(exposed=self._is_exposed)
         with open(spec.stdout, "ab") as stdout, open(spec.stderr, "ab") as stderr:
             descriptors = [stdout.fileno(), stderr.fileno(), keeper.socket.fileno()]
@@ -178,7 +179,8 @@ class LocalHost:
             is_handed_connections = not (self._is_exposed or spec.gpus or spec.work.may_need_setuid)
             if keeper.guard and is_handed_connections:
                 descriptors.append(keeper.guard.channel.fileno())
-            child = _Child(forker, spec.life, descriptors, (spec.work, env, spec.directory), self._notify)
+            order = (spec.work, env, spec.directory, spec.loading.shell.umask if spec.loading.shell else None)
+            child = _Child(forker, spec.life, descriptors, order, self._notify)
         self._children[spec.life] = (child, spec.port)
         if is_handed_connections:
             keeper.on_guard_death = lambda: child.kill_because("its guard had died, and no other can serve it")
@@ -266,9 +268,9 @@ class LocalHost:
 
     def graph_pass_obstacle(self) -> str | None:
         if not _graph_pass_verdict:
-            forker = self._forker("library", {})
+            forker = self._forker(Loading("library"))
             with open(os.devnull, "wb") as nowhere:
-                order = (GraphPassTest(), environment.for_loading("library", {}), "/")
+                order = (GraphPassTest(), environment.for_loading(Loading("library")), "/", None)
                 child = _Child(forker, secrets.randbits(63), [nowhere.fileno()] * 2, order, lambda _: None)
             try:
                 _graph_pass_verdict.append(child.ask(None, START_SECONDS))
@@ -276,13 +278,14 @@ class LocalHost:
                 _kill_all([child])
         return _graph_pass_verdict[0]
 
-    def ask_proxy(self, request: rpc.Request) -> Any:
-        self._proxy = self._proxy or ProxyProcess()
-        return self._proxy.ask(request)
+    def ask_relay(self, kind: RelayKind, request: rpc.Request) -> Any:
+        if kind not in self._relays:
+            self._relays[kind] = RelayProcess(kind)
+        return self._relays[kind].ask(request)
 
     def close(self) -> None:
-        if self._proxy:
-            self._proxy.close()
+        for relay in self._relays.values():
+            relay.close()
         children = [child for child, _ in self._children.values()]
         for forker, folder in itertools.product(self._used, self._minded_folders):
             forker.mind_folder(folder, False)

@@ -1,4 +1,4 @@
-"""tfcluster's own gRPC channels, to tasks and between proxies."""
+"""tfcluster's own gRPC channels to tasks."""
 
 import contextlib
 from typing import Any

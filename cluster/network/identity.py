@@ -1,4 +1,4 @@
-"""Makes the key by which the proxies of one cluster know each other."""
+"""Makes the key by which the tunnels of one cluster know each other."""
 
 import datetime
 

@@ -1,18 +1,21 @@
-"""What a proxy is told: where each task really is, and which faults are in force."""
+"""What a proxy or a tunnel is told: where each task really is, and which faults are in force."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from cluster.events import Calls, Traffic
 from cluster.topology.fault_kind import FaultKind, LinkFault
 from cluster.topology.names import TaskName
 
+# A tunnel only carries bytes between hosts. It has a gateway, and a proxy has faults, traffic and calls.
+RelayKind = Literal["proxy", "tunnel"]
+
 
 class Destination(NamedTuple):
-    """`gateway` is the proxy of the task's host, or None where the task is on this one.
+    """`gateway` is where the tunnel of the task's host is reached, if there are tunnels.
 
     A `patient` task is a program, whose server starts when the program sees fit, so calls wait for it.
     """
@@ -27,15 +30,16 @@ class Destination(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ProxyPlan:
-    """Routes are keyed by the address that the cluster advertises, on which the proxy listens."""
+class RelayPlan:
+    """Routes are keyed by the address that the cluster advertises, on which the relays listen."""
 
     routes: Mapping[str, Destination] = field(default_factory=dict)
     faults: Mapping[int, FaultKind] = field(default_factory=dict)
+    is_proxied: bool = False
 
 
 class Identity(NamedTuple):
-    """One cluster's key and self-signed certificate, in PEM. Its proxies trust nothing else."""
+    """One cluster's key and self-signed certificate, in PEM. Its tunnels trust nothing else."""
 
     key: bytes
     certificate: bytes
@@ -44,8 +48,8 @@ class Identity(NamedTuple):
         return "Identity(...)"
 
 
-class ProxyControl(Protocol):
-    """What the owner of a cluster asks of a host's proxy."""
+class RelayControl(Protocol):
+    """What the owner of a cluster asks of a host's proxy or tunnel."""
 
     def listen(self, host: str, port: int) -> int:
         """Serve an advertised address. Returns its port, or 0 if that is taken."""
@@ -55,7 +59,7 @@ class ProxyControl(Protocol):
     def open_gateway(self, identity: Identity, port: int) -> int:
         """Serve other hosts, if they hold this cluster's key. Returns the port, or 0 if that is taken."""
 
-    def follow(self, plan: ProxyPlan) -> None: ...
+    def follow(self, plan: RelayPlan) -> None: ...
 
     def reset(self, link: LinkFault) -> None: ...
 

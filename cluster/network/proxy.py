@@ -1,7 +1,6 @@
 """The process that relays every RPC between tasks, and applies network faults to them.
 
-It listens on each address that the cluster advertises. A call for a task on another host goes on, under mutual
-TLS, to that host's proxy. Faults are applied by the proxy next to the callee.
+It listens at the advertised address of each task on its host, where calls from other hosts come out of the tunnel.
 """
 
 from __future__ import annotations
@@ -9,11 +8,8 @@ from __future__ import annotations
 import asyncio
 import functools
 import os
-import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from multiprocessing.connection import Connection
-from multiprocessing.reduction import recv_handle
 from typing import Any
 
 import grpc
@@ -25,15 +21,13 @@ from cluster.native.settings import USER_AGENT_PREFIX
 from cluster.network import messages
 from cluster.network.channels import ANY_SIZE, BOOKKEEPER, CHANNEL_OPTIONS
 from cluster.network.conditions import Conditions, RefusalError, is_spared
-from cluster.network.guard.handover import offer_accepts
 from cluster.network.meter import Meter
-from cluster.network.plan import TLS_NAME, Destination, Identity, ProxyControl, ProxyPlan
+from cluster.network.orders import take_orders
+from cluster.network.plan import Destination, RelayPlan
 from cluster.network.sockets import sever
 from cluster.topology.fault_kind import LinkFault
 
-_ADDRESS_KEY, _CALLER_KEY = "tfcluster-address", "tfcluster-caller"
 _NO_DEADLINE_SECONDS = 1e9
-_OWNER_CHECK_SECONDS = 0.25
 # By default gRPC cancels calls once a thousand are waiting, which one function's transfers can exceed.
 _SERVER_OPTIONS = (*ANY_SIZE, *((f"grpc.server.max_pending_requests{kind}", 2**30) for kind in ("", "_hard_limit")))
 
@@ -61,15 +55,14 @@ class _Relay:
 
 
 class _Handlers(grpc.GenericRpcHandler):  # type: ignore[misc]
-    def __init__(self, proxy: Proxy, address: Callable[[], str | None]) -> None:
+    def __init__(self, proxy: Proxy, address: str) -> None:
         self._proxy = proxy
         self._address = address
 
     def service(self, details: Any) -> Any:
         metadata = dict(details.invocation_metadata)
         caller = metadata.get("user-agent", "").partition(USER_AGENT_PREFIX)[2].partition(" ")[0] or None
-        address = self._address() or metadata.get(_ADDRESS_KEY, "")
-        relay = functools.partial(self._proxy.relay, address, details.method, metadata.get(_CALLER_KEY) or caller)
+        relay = functools.partial(self._proxy.relay, self._address, details.method, caller)
         if "Streaming" in details.method:
             return grpc.stream_stream_rpc_method_handler(functools.partial(relay, self._proxy.relay_stream))
         return grpc.unary_unary_rpc_method_handler(functools.partial(relay, self._proxy.relay_unary))
@@ -77,21 +70,19 @@ class _Handlers(grpc.GenericRpcHandler):  # type: ignore[misc]
 
 class Proxy:
     def __init__(self) -> None:
-        self._plan = ProxyPlan()
+        self._plan = RelayPlan()
         self._conditions = Conditions()
         self._servers: dict[str, tuple[Any, int]] = {}
         self._channels: dict[object, Any] = {}
         self._relays: set[_Relay] = set()
         self._clients: dict[int | None, str] = {}
         self._peers: dict[str, dict[str, set[str | None]]] = {}
-        self._credentials: Any = None
-        self._gateway: Any = None
         self._meter = Meter()
 
     async def listen(self, host: str, port: int, keeper: int) -> None:
         """Serve an advertised address, beside its keeper. That stays open here too, or the server could outlive it."""
         address, options = f"{host}:{port}", (*_SERVER_OPTIONS, ("grpc.so_reuseport", 1))
-        server = grpc.aio.server(handlers=[_Handlers(self, lambda: address)], options=options)
+        server = grpc.aio.server(handlers=[_Handlers(self, address)], options=options)
         server.add_insecure_port(address)
         await server.start()
         self._servers[address] = (server, keeper)
@@ -106,19 +97,7 @@ class Proxy:
             await server.stop(None)
             os.close(keeper)
 
-    async def open_gateway(self, identity: Identity, port: int) -> int:
-        self._credentials = grpc.ssl_channel_credentials(identity.certificate, identity.key, identity.certificate)
-        credentials = grpc.ssl_server_credentials([identity], identity.certificate, require_client_auth=True)
-        options = (*_SERVER_OPTIONS, ("grpc.so_reuseport", 0))
-        self._gateway = grpc.aio.server(handlers=[_Handlers(self, lambda: None)], options=options)
-        try:
-            port = int(self._gateway.add_secure_port(f"[::]:{port}", credentials))
-        except RuntimeError:
-            return 0
-        await self._gateway.start()
-        return port
-
-    async def follow(self, plan: ProxyPlan) -> None:
+    async def follow(self, plan: RelayPlan) -> None:
         self._plan = plan
         self._clients = {route.context_id: route.task for route in plan.routes.values() if route.context_id}
         self._conditions.replace(plan.faults)
@@ -154,8 +133,7 @@ class Proxy:
         return self._meter.take(go_on)
 
     def _count(self, relay: _Relay, status: str, response: bytes = b"") -> None:
-        """By the proxy next to the callee, so that a call between hosts counts once."""
-        if relay.request and not relay.route.gateway and relay.caller != BOOKKEEPER:
+        if relay.request and relay.caller != BOOKKEEPER:
             (began, sent), caller = relay.request, relay.caller or "client"
             tensor = messages.tensor_bytes(relay.method, response)
             call = Call(
@@ -228,29 +206,24 @@ class Proxy:
         )
         relay.is_spared = is_spared(relay.method, request)
         self._peers.setdefault(relay.address, {}).setdefault(relay.peer, set()).add(relay.caller)
-        if self._conditions.faults and not relay.route.gateway:
+        if self._conditions.faults:
             if messages.updated_context_id(relay.method, request) in self._clients:
                 await self._conditions.defer_update(relay.route.task)
             await self._conditions.admit(relay.caller, relay.route.task, relay.method, request)
 
     async def _carry_back(self, relay: _Relay, response: bytes) -> None:
-        if self._conditions.faults and not (relay.route.gateway or relay.is_spared):
+        if self._conditions.faults and not relay.is_spared:
             await self._conditions.answer(relay.caller, relay.route.task, len(response))
         self._count(relay, "OK", response)
 
     def _channel(self, route: Destination) -> Any:
         if (destination := _channel_key(route)) not in self._channels:
-            if route.gateway:
-                options = (*CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", TLS_NAME))
-                channel = grpc.aio.secure_channel(route.gateway, self._credentials, options)
-            else:
-                channel = grpc.aio.insecure_channel(f"ipv4:127.0.0.1:{route.port}", CHANNEL_OPTIONS)
-            self._channels[destination] = channel
+            self._channels[destination] = grpc.aio.insecure_channel(f"ipv4:127.0.0.1:{route.port}", CHANNEL_OPTIONS)
         return self._channels[destination]
 
 
 def _channel_key(route: Destination) -> object:
-    return route.gateway or (route.port, route.life)
+    return route.port, route.life
 
 
 def _port_of(address: str) -> int:
@@ -262,29 +235,16 @@ def _call_options(relay: _Relay, context: Any) -> dict[str, Any]:
     return {
         "timeout": remaining if remaining is not None and remaining < _NO_DEADLINE_SECONDS else None,
         "wait_for_ready": relay.route.patient,
-        "metadata": ((_ADDRESS_KEY, relay.address), (_CALLER_KEY, relay.caller or "")) if relay.route.gateway else None,
     }
 
 
 def main(descriptor: int, owner: int) -> None:
-    control = Connection(descriptor)
-    offer_accepts(recv_handle(control))
-
     async def serve() -> None:
-        threading.Thread(target=obey, args=(Proxy(), asyncio.get_running_loop()), daemon=True).start()
-        await asyncio.Event().wait()
+        proxy, loop = Proxy(), asyncio.get_running_loop()
 
-    def obey(proxy: Proxy, loop: asyncio.AbstractEventLoop) -> None:
         def call(request: rpc.Request) -> Any:
-            if request.method == "listen":
-                request = request._replace(arguments=(*request.arguments, recv_handle(control)))
             return asyncio.run_coroutine_threadsafe(rpc.on(proxy)(request), loop).result()
 
-        try:
-            while os.getppid() == owner:
-                if control.poll(_OWNER_CHECK_SECONDS):
-                    control.send(rpc.perform(control.recv(), ProxyControl, call))
-        finally:
-            os._exit(0)
+        await asyncio.to_thread(take_orders, descriptor, owner, call)
 
     asyncio.run(serve())

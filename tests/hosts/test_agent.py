@@ -20,7 +20,7 @@ def local_ssh(tmp_path, monkeypatch):
 
 
 def test_tasks_on_a_host_work_take_faults_and_are_lost_with_its_agent():
-    with Cluster({"worker": 2}, hosts=HOSTS) as cluster:
+    with Cluster({"worker": 2}, hosts=HOSTS, network="proxied") as cluster:
         client, pids = cluster.connect(), [task.pid for task in cluster.tasks.values()]
         assert client.tensor(7, "worker:0").to("worker:1").numpy() == 7
         assert eventually(lambda: "serving worker:1" in cluster.logs("worker:1"))

@@ -17,15 +17,15 @@ _LINKS_SHOWN = 6
 def check_links(sites: Sites, fabric: Fabric, slots: Iterable[Slot], with_home: bool) -> None:
     """Only clients need the owner's machine: a launch works from outside the hosts' network."""
     home = sites.home
-    in_use = {site.neighbour or site for site in sites.remote if not site.is_lost} | ({home} if with_home else set())
+    in_use = {site.network for site in sites.remote if not site.is_lost} | ({home} if with_home else set())
     if len(in_use) < 2:
         return
     with contextlib.ExitStack() as cleanup:
-        if fabric.is_proxied:
+        if fabric.is_tunnelled:
             doors = {site: address for site, address in fabric.gateways.items() if site in in_use}
             advice = "open one port on all hosts and give it as --gateway-port"
         else:
-            doors = {slot.site.neighbour or slot.site: slot.address for slot in slots if not slot.site.is_lost}
+            doors = {slot.site.network: slot.address for slot in slots if not slot.site.is_lost}
             if with_home:
                 cleanup.callback(home.host.release, port := home.host.reserve(0, True))
                 doors[home] = f"{home.address}:{port}"

@@ -10,12 +10,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from cluster import rpc
 from cluster.errors import ConfigError, StartError, unknown
 from cluster.hosts.host import Host, Notify
 from cluster.hosts.local import LocalHost
 from cluster.installation import network_identity
-from cluster.network.plan import ProxyControl
 from cluster.topology.config import ClusterConfig
 from cluster.topology.job import LOOPBACK, Address, Job
 
@@ -31,12 +29,12 @@ class Site:
     name: str | None = None
     address: str = LOOPBACK
     share: int = 1
-    # An earlier site with the same loopback interface, whose proxy serves this one too.
+    # An earlier site with the same loopback interface, whose relays serve this one too.
     neighbour: Site | None = None
 
     @property
-    def proxy(self) -> ProxyControl:
-        return rpc.stand_in(ProxyControl, self.host.ask_proxy)
+    def network(self) -> Site:
+        return self.neighbour or self
 
     @property
     def is_lost(self) -> bool:
@@ -66,7 +64,8 @@ class Sites:
         self._placed = collections.Counter[tuple[tuple[str, ...], Site]]()
 
     @property
-    def with_proxies(self) -> list[Site]:
+    def networks(self) -> list[Site]:
+        """One site for each loopback interface that is still in reach."""
         return [site for site in (self.home, *self.remote) if not (site.is_lost or site.neighbour)]
 
     def connect(self) -> None:

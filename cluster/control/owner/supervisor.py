@@ -18,7 +18,8 @@ from cluster.control.owner.slot import Life, Serving, Slot
 from cluster.control.owner.state_store import StateStore
 from cluster.errors import ClusterError, StartError
 from cluster.events import History, TaskEvent
-from cluster.hosts.host import START_SECONDS, Notice, TaskSpec, describe_exit
+from cluster.hosts.host import START_SECONDS, Loading, Notice, TaskSpec, describe_exit
+from cluster.hosts.shell import Shell, working_folder
 from cluster.hosts.work.kind import Work
 from cluster.hosts.work.server import Server
 from cluster.network.plan import Destination
@@ -34,13 +35,6 @@ _LOG_TAIL_LINES, _OUTPUT_LINES = 12, 60
 _ENDINGS = ("finished", "killed", "died")
 
 
-def _working_folder() -> str:
-    try:
-        return os.getcwd()
-    except FileNotFoundError:
-        return "/"
-
-
 class Supervisor:
     def __init__(
         self, config: ClusterConfig, store: StateStore, history: History, log_folder: str | None, scratch: bool
@@ -52,6 +46,7 @@ class Supervisor:
         # Of the launch under way, if there is one.
         self.roles = Roles()
         self.grace = 0.0
+        self.shell: Shell | None = None
         # While there is one, a task that stops is not paused, only held for a moment.
         self.tripwires = 0
         self._config = config
@@ -70,7 +65,7 @@ class Supervisor:
         for site in self.sites.remote or [self.sites.home]:
             for name, job in self._config.jobs.items():
                 work = programs.get(name) or Server()
-                site.host.prepare(work.preload, {**job.env, **work.environment})
+                site.host.prepare(Loading(work.preload, job.env, work.environment))
         self.fabric.open()
         self._store.publish(is_direct=not self.fabric.is_proxied, is_exposed=self.fabric.is_exposed)
 
@@ -199,7 +194,7 @@ class Supervisor:
         )
         work = slot.program or Server(self._server_def(slot, own), f"{slot.name} at {slot.address}")
         log_files = life.own_logs or (os.devnull,)
-        variables = {}
+        variables, shell = {}, self.shell if work.is_program else None
         if work.is_program:
             variables = self.roles.variables(slot.name, addresses, life.task.attempt)
             variables |= self.roles.dtensor_variables(slot.name, own)
@@ -208,14 +203,15 @@ class Supervisor:
             life=life.task.life,
             port=slot.port,
             work=work,
-            job_env=slot.variables,
+            # On other hosts a program has that host's variables.
+            loading=Loading(work.preload, slot.job.env, work.environment, None if self.sites.remote else shell),
             tf_config=self.roles.tf_config(slot.name, own, self._config.passed_on) if work.is_program else None,
             variables=variables,
             grace=self.grace,
             threads=slot.job.threads,
             gpus=slot.gpus,
             shares_gpus=bool(slot.gpus_asked.shared),
-            directory=_working_folder(),
+            directory=shell.folder if shell else working_folder(),
             stdout=log_files[0],
             stderr=log_files[-1],
         )

@@ -8,10 +8,13 @@ import marshal
 import os
 import socket
 import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
 
 from cluster.hosts import environment
-from cluster.hosts.host import Notice, Notify, describe_exit
+from cluster.hosts.fork.sources import changed_at
+from cluster.hosts.host import Loading, Notice, Notify, describe_exit
+from cluster.hosts.shell import working_folder
 from cluster.hosts.work.kind import Preload
 from cluster.installation import tensorflow_directory
 from cluster.spawn import Helper, helper_command
@@ -19,25 +22,39 @@ from cluster.spawn import Helper, helper_command
 _logger = logging.getLogger(__name__)
 # Variables that may be read while Python or TensorFlow loads, so a fork server is of no use if they differ.
 _READ_AT_LOAD = (
-    *("TF_", "XLA_", "GRPC_", "KERAS_", "CUDA_", "ONEDNN_", "DNNL_", "OMP_", "MKL_", "OPENBLAS_"),
-    *("PYTHON", "LD_", "GLIBC_", "MALLOC_", "LC_", "LANG"),
+    *("TF_", "XLA_", "GRPC_", "KERAS_", "CUDA_", "ONEDNN_", "DNNL_", "OMP_", "MKL_", "OPENBLAS_", "NPY_", "NUMPY_"),
+    *("PROTOCOL_BUFFERS_", "JAX_", "HDF5_", "MPL", "GCS_", "GOOGLE_", "TCMALLOC_", "KMP_", "NCCL_"),
+    *("PYTHON", "LD_", "GLIBC_", "MALLOC_", "LC_", "LANG", "HOME"),
 )
+# Each takes hundreds of megabytes. Beyond so many, one that has lain idle for this long is closed.
+_KEPT, _IDLE_SECONDS = 4, 10.0
 
 
 class Forker:
-    def __init__(self, preload: Preload, env: Mapping[str, str]) -> None:
+    def __init__(self, preload: Preload, env: Mapping[str, str], folder: str | None) -> None:
         tensorflow_directory()
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._channel.settimeout(None)
         self._channel.send(preload.encode())
-        self._helper = Helper(helper_command("cluster.hosts.fork.server"), theirs, env)
+        self._helper = Helper(helper_command("cluster.hosts.fork.server"), theirs, env, folder)
         _logger.info("the fork server %d is loading: %s", self._helper.process.pid, preload)
         self._listeners: dict[int, Notify] = {}
         self._lock = threading.Lock()
         self._has_forked = False
+        # When each file that it has loaded, and that its user may change, was last changed.
+        self._sources: dict[str, int | None] = {}
+        self.asked_at = time.monotonic()
         self.ending: str | None = None
         self._reader = threading.Thread(target=self._read, name="tfcluster-forker", daemon=True)
         self._reader.start()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._listeners and time.monotonic() - self.asked_at > _IDLE_SECONDS
+
+    @property
+    def is_outdated(self) -> bool:
+        return any(changed_at(path) != then for path, then in self._sources.copy().items())
 
     def fork(self, life: int, descriptors: Sequence[int], notify: Notify) -> None:
         with self._lock:
@@ -57,6 +74,11 @@ class Forker:
         """A folder in use is removed by the fork server if the owner dies."""
         self._send(("scratch", folder, int(in_use)))
 
+    def retire(self) -> None:
+        """Close it while its clusters go on, and so still need their folders."""
+        self._send(("retire", 0, 0))
+        self.close()
+
     def close(self) -> None:
         """Returns once the fork server and all below it are gone."""
         with contextlib.suppress(OSError):
@@ -75,8 +97,11 @@ class Forker:
     def _read(self) -> None:
         with contextlib.suppress(OSError):
             while message := self._channel.recv(8192):
-                self._has_forked = True
                 notice = Notice(*marshal.loads(message))
+                if notice.kind == "loaded":
+                    self._sources.update([notice.value])
+                    continue
+                self._has_forked = True
                 over = notice.kind in ("exited", "lost")
                 (self._listeners.pop(notice.life) if over else self._listeners[notice.life])(notice)
         last_words = self._helper.reap()
@@ -96,16 +121,24 @@ class Forkers:
         self._lock = threading.Lock()
         self._holders = 1
 
-    def get(self, preload: Preload, job_env: Mapping[str, str]) -> Forker:
-        env = environment.for_loading(preload, job_env)
-        relevant = {name: text for name, text in env.items() if name.startswith(_READ_AT_LOAD) or name in job_env}
-        key = (preload, frozenset(relevant.items()))
+    def get(self, loading: Loading) -> Forker:
+        env, folder = environment.for_loading(loading), loading.shell.folder if loading.shell else None
+        relevant = {item for item in env.items() if item[0].startswith(_READ_AT_LOAD) or item[0] in loading.job_env}
+        # Python makes these absolute as it starts.
+        entries = env["PYTHONPATH"].split(os.pathsep) if env.get("PYTHONPATH") else []
+        path = tuple(os.path.join(folder or working_folder(), entry) for entry in entries)
+        key = (loading.preload, frozenset(relevant), path)
         with self._lock:
-            if key in self._forkers and self._forkers[key].ending:
-                self._forkers.pop(key).close()
-            if key not in self._forkers:
-                self._forkers[key] = Forker(preload, env)
-            return self._forkers[key]
+            forker = self._forkers.pop(key, None)
+            if forker and (forker.ending or forker.is_outdated):
+                # Its tasks may still run, so it stays under a key that nobody asks for.
+                self._forkers, forker = {forker: forker, **self._forkers}, None
+            forker = self._forkers[key] = forker or Forker(loading.preload, env, folder)
+            forker.asked_at = time.monotonic()
+            for old_key, old in list(self._forkers.items()):
+                if old.ending or (old.is_idle and (old_key is old or len(self._forkers) > _KEPT)):
+                    self._forkers.pop(old_key).retire()
+            return forker
 
     def hold(self) -> Forkers:
         with self._lock:
@@ -137,7 +170,7 @@ def keep_warm(*, load: bool = True) -> Iterator[None]:
     _kept_warm.append(forkers)
     try:
         if load:
-            forkers.get("library", {})
+            forkers.get(Loading("library"))
         yield
     finally:
         _kept_warm.remove(forkers)

@@ -36,6 +36,13 @@ def main(descriptor: int, owner: int) -> None:
 
     # Each task would otherwise import its work anew.
     __import__("cluster.hosts.work.server" if preload == "library" else "cluster.hosts.work.program")
+    if preload != "library":
+        from cluster.hosts.fork import sources
+
+        for source in sources.of_this_process().items():
+            channel.send(marshal.dumps((0, "loaded", source)))
+    # It may outlive the folder that it was started in.
+    os.chdir("/")
     server = _ForkServer(channel, owner, runs_programs=preload != "library")
     # The collector would otherwise write to every object's page, and each child would get its own copy.
     gc.freeze()
@@ -101,6 +108,8 @@ class _ForkServer:
                 self._families.warn(life, number)
             case "scratch", str(folder), in_use:
                 (self._scratch_folders.add if in_use else self._scratch_folders.discard)(folder)
+            case "retire", _, _:
+                self._scratch_folders.clear()
         return False
 
     def _fork(self, life: int, descriptors: list[int]) -> bool:

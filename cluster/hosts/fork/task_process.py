@@ -18,7 +18,9 @@ def run(control_descriptor: int, stdout: int, stderr: int, keeper: int | None = 
     if guard is not None:
         offer_accepts(guard)
     control = Connection(control_descriptor)
-    work, env, directory = control.recv()
+    work, env, directory, umask = control.recv()
+    if umask is not None:
+        os.umask(umask)
     os.environ.clear()
     os.environ.update(env)
     with contextlib.suppress(OSError):

@@ -17,10 +17,10 @@ from typing import Any, BinaryIO
 from cluster import rpc
 from cluster.errors import StartError
 from cluster.faults.function_failure import FunctionFailure
-from cluster.hosts.host import Activity, Notice, Notify, TaskSpec
+from cluster.hosts.host import Activity, Loading, Notice, Notify, TaskSpec
 from cluster.hosts.remote.lines import BEAT_SECONDS, Lines
-from cluster.hosts.work.kind import Preload
 from cluster.installation import versions
+from cluster.network.plan import RelayKind
 from cluster.spawn import StderrFile
 
 _logger = logging.getLogger(__name__)
@@ -152,8 +152,8 @@ class RemoteHost:
             return self._ask(method, *arguments)
         return None
 
-    def prepare(self, preload: Preload, job_env: Mapping[str, str]) -> None:
-        self._ask("prepare", preload, job_env)
+    def prepare(self, loading: Loading) -> None:
+        self._ask("prepare", loading)
 
     def reserve(self, port: int, exposed: bool) -> int:
         return int(self._ask("reserve", port, exposed))
@@ -202,8 +202,8 @@ class RemoteHost:
     def graph_pass_obstacle(self) -> str | None:
         return self._ask("graph_pass_obstacle")  # type: ignore[no-any-return]
 
-    def ask_proxy(self, request: rpc.Request) -> Any:
-        return self._ask("ask_proxy", request)
+    def ask_relay(self, kind: RelayKind, request: rpc.Request) -> Any:
+        return self._ask("ask_relay", kind, request)
 
     def begin_closing(self) -> None:
         self._outbox.put(rpc.Request.of("close"))

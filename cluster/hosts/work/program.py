@@ -11,12 +11,13 @@ import os
 import runpy
 import signal
 import sys
+import time
 import traceback
 import types
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import cloudpickle
 
@@ -25,6 +26,7 @@ from cluster.hosts.work.kind import Preload
 
 # With this variable, a program stops before its first line, until a tripwire lets it go.
 HOLD = "TFCLUSTER_HOLD"
+_JUST_EDITED_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -115,12 +117,29 @@ def _start_afresh(program: Program) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
+    _forget_the_fork_servers_surroundings()
     adapt_python()
     # The program may have a module of its own by that name.
     _OWN_MODULES.extend(sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] == "cluster")
     sys.argv = list(program.argv) or [""]
     sys.path[:0] = program.import_path
     sys.modules["__main__"] = types.ModuleType("__main__")
+
+
+def _forget_the_fork_servers_surroundings() -> None:
+    time.tzset()
+    if "tempfile" in sys.modules:
+        sys.modules["tempfile"].tempdir = None  # type: ignore[attr-defined]
+    importlib.invalidate_caches()
+    path_stats = importlib.machinery.SourceFileLoader.path_stats
+
+    def unless_just_edited(loader: importlib.machinery.SourceFileLoader, path: str) -> Mapping[str, Any]:
+        """A .pyc file knows its source's time only to the second, and a launch is quick enough to fall within one."""
+        if abs(time.time() - (stats := path_stats(loader, path))["mtime"]) < _JUST_EDITED_SECONDS:
+            raise OSError("its bytecode is neither read nor written")
+        return stats
+
+    importlib.machinery.SourceFileLoader.path_stats = unless_just_edited  # type: ignore[assignment,method-assign]
 
 
 _OWN_MODULES: list[types.ModuleType] = []

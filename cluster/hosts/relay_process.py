@@ -1,4 +1,4 @@
-"""The owner's side of the proxy, which has its own process because TensorFlow can hold the owner's GIL."""
+"""The owner's side of a proxy or a tunnel. Each has its own process, because TensorFlow can hold the owner's GIL."""
 
 import os
 import socket
@@ -11,19 +11,21 @@ from cluster import rpc
 from cluster.errors import ClusterError, StartError
 from cluster.network.guard_process import GuardProcess
 from cluster.network.keeper import PortKeeper
+from cluster.network.plan import RelayKind
 from cluster.spawn import Helper, allocator_settings, helper_command
 from cluster.topology.job import LOOPBACK
 
 _ANSWER_SECONDS = 30.0
 
 
-class ProxyProcess:
-    def __init__(self) -> None:
+class RelayProcess:
+    def __init__(self, kind: RelayKind) -> None:
+        self._kind = kind
         ours, theirs = socket.socketpair()
         ours.settimeout(None)
         theirs.settimeout(None)
         env = {**os.environ, **allocator_settings(os.environ)}
-        self._helper = Helper(helper_command("cluster.network.proxy"), theirs, env)
+        self._helper = Helper(helper_command(f"cluster.network.{kind}"), theirs, env)
         self._control = Connection(ours.detach())
         self._guard = GuardProcess.hold()
         self._send_descriptor(self._guard.channel.fileno())
@@ -33,7 +35,7 @@ class ProxyProcess:
         self._lock = threading.Lock()
 
     def ask(self, request: rpc.Request) -> Any:
-        """The keepers of the proxy's ports are here, with this process's guard."""
+        """The keepers of its ports are here, with this process's guard."""
         if request.method == "listen":
             return self._listen(*request.arguments)
         answer = self._send(request)
@@ -61,9 +63,9 @@ class ProxyProcess:
                     self._send_descriptor(keeper)
                 answer = rpc.await_answer(self._control, request, _ANSWER_SECONDS)
             except (OSError, EOFError):
-                raise ClusterError("the network proxy is gone") from None
+                raise ClusterError(f"the network {self._kind} is gone") from None
         if not answer:
-            raise ClusterError(f"the network proxy gave no answer in {_ANSWER_SECONDS:g} s")
+            raise ClusterError(f"the network {self._kind} gave no answer in {_ANSWER_SECONDS:g} s")
         return answer.outcome()
 
     def _send_descriptor(self, descriptor: int) -> None:
