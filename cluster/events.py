@@ -150,7 +150,7 @@ class History:
     def __init__(self, *listeners: Callable[[Event], None]) -> None:
         self.events: list[Event] = []
         self.tracers: list[Callable[[Calls], None]] = []
-        self._listeners = listeners
+        self.listeners = list(listeners)
         self._unseen_error: Exception | None = None
 
     def record(self, event: Event) -> None:
@@ -165,7 +165,7 @@ class History:
         self.events.append(event)
         if isinstance(event, TaskEvent | FaultEvent | Remark | StepStarted):
             _logger.info("%s", event)
-        for listener in self._listeners:
+        for listener in list(self.listeners):
             try:
                 listener(event)
             except Exception as error:

@@ -54,12 +54,16 @@ def perform(request: Request, interface: type, call: Callable[[Request], Any]) -
         return Answer(request.number, call(request))
     except Exception as error:
         _logger.debug("%s failed", request.method, exc_info=True)
-        return Answer(request.number, error=error if _can_travel(error) else ClusterError(repr(error)))
+        return Answer(request.number, error=fit_to_travel(error))
 
 
 def on(target: object) -> Callable[[Request], Any]:
     """Calls the requested method of `target`."""
     return lambda request: getattr(target, request.method)(*request.arguments)
+
+
+def fit_to_travel(error: Exception) -> Exception:
+    return error if _can_travel(error) else ClusterError(repr(error))
 
 
 def _can_travel(error: Exception) -> bool:

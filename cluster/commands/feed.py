@@ -8,19 +8,17 @@ from collections.abc import Callable, Iterator
 
 from cluster.events import Event, History
 
+_POLL_SECONDS = 0.02
+
 
 class Feed:
     """The owner's threads only queue each event, so a reader who is slow or gone cannot hold them up."""
 
     def __init__(self) -> None:
-        self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self.history = History(self._events.put)
 
-    def until(self, is_over: Callable[[], bool], poll_seconds: float = 0.02) -> Iterator[Event]:
+    def until(self, is_over: Callable[[], bool]) -> Iterator[Event]:
         while not (is_over() and self._events.empty()):
             with contextlib.suppress(queue.Empty):
-                if event := self._events.get(timeout=poll_seconds):
-                    yield event
-
-    def wake(self) -> None:
-        self._events.put(None)
+                yield self._events.get(timeout=_POLL_SECONDS)

@@ -7,11 +7,12 @@ import json
 import shutil
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import platformdirs
 
+from cluster.control.cluster import Cluster
 from cluster.control.named import registry
 from cluster.errors import ConfigError
 from cluster.topology.names import TaskName
@@ -37,11 +38,20 @@ def new_folder() -> str:
         raise ConfigError(f"cannot keep logs in {root} ({error.strerror}); give --log-dir") from None
 
 
-def record(name: str, files: Mapping[TaskName, Sequence[str]]) -> None:
-    """A launch with a --log-dir runs even where this cannot be written."""
-    with contextlib.suppress(OSError):
-        _root().mkdir(parents=True, exist_ok=True)
-        (_root() / f"last-{name}.json").write_text(json.dumps(files))
+def recorder(cluster: Cluster) -> Callable[[], None]:
+    """A function that brings the record up to date. It is called often, since this process may be killed."""
+    files: dict[TaskName, tuple[str, ...]] = {}
+
+    def record() -> None:
+        current = {name: task.log_files for name, task in cluster.state.tasks.items()}
+        if not current.items() <= files.items():
+            files.update(current)
+            # A launch with a --log-dir runs even where this cannot be written.
+            with contextlib.suppress(OSError):
+                _root().mkdir(parents=True, exist_ok=True)
+                (_root() / f"last-{cluster.name}.json").write_text(json.dumps(files))
+
+    return record
 
 
 def of_last_launch(name: str | None) -> dict[TaskName, list[str]] | None:

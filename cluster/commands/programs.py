@@ -8,19 +8,21 @@ import shutil
 import signal
 import sys
 import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from cluster.commands import launch_logs, options
-from cluster.commands.feed import Feed
 from cluster.commands.screen import LaunchScreen
 from cluster.control.cluster import Cluster
 from cluster.control.named.publication import ANY_NAME
 from cluster.control.recording import check_writable
 from cluster.errors import ConfigError
-from cluster.report.summary import printable, remark_of
+from cluster.report.summary import printable
 from cluster.topology import definitions
+from cluster.topology.config import ClusterConfig
 from cluster.topology.job import LOOPBACK
 from cluster.topology.names import TaskName, known_group
 from cluster.topology.roles import STALL_SECONDS, without_sidecars
@@ -31,36 +33,31 @@ if TYPE_CHECKING:
 _POLL_SECONDS = 0.25
 
 
-def _follow(cluster: Cluster, run: Run, feed: Feed, screen: LaunchScreen) -> None:
+def _follow(run: Run, now_and_then: Callable[[], None]) -> None:
     """Until the run has ended. One interrupt stops it with its grace, and Ctrl-C after that at once."""
-    log_files: dict[TaskName, tuple[str, ...]] = {}
-
-    def is_finished() -> bool:
-        # Kept up to date, since this process may be killed.
-        current = {name: task.log_files for name, task in cluster.state.tasks.items()}
-        if not current.items() <= log_files.items():
-            log_files.update(current)
-            launch_logs.record(str(cluster.name), log_files)
-        return run.is_finished
-
-    def show_events() -> None:
-        for event in feed.until(is_finished, _POLL_SECONDS):
-            if said := remark_of(event):
-                screen.say(said)
-
-    run.when_finished(feed.wake)
     try:
-        show_events()
+        now_and_then()
+        while not run._await_end(_POLL_SECONDS):
+            now_and_then()
     except KeyboardInterrupt:
-        try:
-            run.signal(signal.SIGTERM)
-            # After a hang-up there is no terminal to write to, and the programs still get their grace.
-            with contextlib.suppress(OSError):
-                show_events()
-        except KeyboardInterrupt:
-            run.stop(at_once=True)
-            show_events()
+        run.stop()
         raise
+    finally:
+        now_and_then()
+
+
+@contextlib.contextmanager
+def _own_cluster(config: ClusterConfig, name: str | None, log_dir: str | None) -> Iterator[Cluster]:
+    folder = log_dir or launch_logs.new_folder()
+    cluster = Cluster(config, name=name or ANY_NAME, log_dir=folder)
+    try:
+        yield cluster
+    finally:
+        cluster.stop()
+        if os.path.isdir(folder) and os.listdir(folder):
+            click.echo(f"tfcluster: logs are in {folder}", err=True)
+        elif not log_dir:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 @click.command(context_settings=options.PASS_ON_THE_REST)
@@ -77,6 +74,13 @@ def _follow(cluster: Cluster, run: Run, feed: Feed, screen: LaunchScreen) -> Non
 @click.option("--timestamps", is_flag=True, help="Begin each line with the time.")
 @options.report_option
 @options.trace_option
+@click.option(
+    "--cluster",
+    "running",
+    metavar="NAME",
+    shell_complete=options.complete_name,
+    help="Run on a cluster that is up. It keeps TensorFlow loaded for the next launch.",
+)
 @click.option("--name", help="The name by which other commands reach the cluster.")
 @options.log_dir_option
 @options.placement_options
@@ -90,6 +94,7 @@ def launch(
     no_fork: bool,
     only: tuple[str, ...],
     timestamps: bool,
+    running: str | None,
     name: str | None,
     log_dir: str | None,
     network: str | None,
@@ -102,33 +107,31 @@ def launch(
 
     A job in the config may name a program of its own. SCRIPT runs on the others.
     """
-    options.refuse_late_options(jobs or config, script, args)
-    cluster_config = options.load_config(
-        config, jobs, network=network, hosts=hosts, slurm=slurm, gateway_port=gateway_port
-    )
+    options.refuse_late_options(jobs or config or running, script, args)
     check_writable(settings["report"], settings["trace"], inputs=list(filter(None, [config])))
-    # A job stays a job, so that a task which is added to it is shown too.
-    shown = [one if one in cluster_config.jobs else known_group(one, cluster_config.addresses)[0] for one in only]
-    screen = LaunchScreen(shown, timestamps)
-    folder = log_dir or launch_logs.new_folder()
-    began = time.monotonic()
-    feed, run = Feed(), None
-    cluster = Cluster(cluster_config, name=name or ANY_NAME, log_dir=folder, history=feed.history)
+    placement = {"network": network, "host": hosts, "slurm": slurm, "gateway-port": gateway_port}
+    began, run = time.monotonic(), None
     for number in (signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda received, _: run and run.signal(received))
-    try:
-        run = cluster.launch(script, args, fork=not no_fork, output=screen, **settings)
-        _follow(cluster, run, feed, screen)
+    if running is None:
+        cluster_config = options.load_config(
+            config, jobs, network=network, hosts=hosts, slurm=slurm, gateway_port=gateway_port
+        )
+        opened: AbstractContextManager[Cluster] = _own_cluster(cluster_config, name, log_dir)
+    elif given := options.given({"job": jobs, "config": config, "name": name, "log-dir": log_dir, **placement}):
+        raise ConfigError(f"--{next(iter(given))} is for a new cluster, and --cluster takes one as it is")
+    else:
+        opened = Cluster.attach(running)
+    with opened as cluster:
+        tasks = cluster.state.tasks if running else cluster.config.addresses
+        # A job stays a job, so that a task which is added to it is shown too.
+        shown = [one if one in {task.job for task in tasks} else known_group(one, tasks)[0] for one in only]
+        run = cluster.launch(script, args, fork=not no_fork, output=LaunchScreen(shown, timestamps), **settings)
+        _follow(run, (lambda: None) if running else launch_logs.recorder(cluster))
         finished = run.wait()
         lines = [f"{len(finished)} task{'s' * (len(finished) != 1)} finished in {time.monotonic() - began:.1f} s"]
         lines += [f"restarted because {setback}" for setback in run.setbacks]
         click.echo(printable("\n".join(f"tfcluster: {line}" for line in lines)), err=True)
-    finally:
-        cluster.stop()
-        if os.path.isdir(folder) and os.listdir(folder):
-            click.echo(f"tfcluster: logs are in {folder}", err=True)
-        elif not log_dir:
-            shutil.rmtree(folder, ignore_errors=True)
 
 
 @click.command("exec", context_settings=options.PASS_ON_THE_REST)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import shutil
 import sys
@@ -36,10 +37,8 @@ class LaunchScreen(Screen):
             self._write(f"[{task}] {line}", is_stdout)
 
     def remark(self, text: str) -> None:
-        """The run holds the owner's lock here, and a slow reader must not hold that. The command will `say` it."""
-
-    def say(self, text: str) -> None:
-        self._write(f"tfcluster: {text}", False)
+        with contextlib.suppress(OSError):
+            self._write(f"tfcluster: {text}", False)
 
     def _write(self, text: str, is_stdout: bool) -> None:
         stamp = f"{datetime.datetime.now():%H:%M:%S.%f}"[:-3] + " " if self._has_timestamps else ""

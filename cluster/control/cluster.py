@@ -41,14 +41,19 @@ from cluster.topology.roles import GRACE_SECONDS, STALL_SECONDS, Roles, without_
 from cluster.topology.state import ClusterState, KillOutcome, State, TaskStatus, Usage
 
 if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
+
     from cluster.client.attachment import Attachment
     from cluster.client.client import Client
     from cluster.client.session.session import Session
     from cluster.client.transport.view import ClusterView
     from cluster.control.interface import ClusterControl
+    from cluster.control.named.owner_proxy import OwnerProxy
     from cluster.control.named.publication import Publication
     from cluster.control.owner.owner import Owner
+    from cluster.control.programs.launch_plan import LaunchPlan
     from cluster.control.programs.run import Run
+    from cluster.control.programs.standing import Oversight, Standing
     from cluster.control.stacks import Stacks
     from cluster.hosts.work.kind import Work
     from cluster.protos import Proto
@@ -101,8 +106,9 @@ class Cluster:
         self._log_dir = None if log_dir is None else os.fspath(log_dir)
         self._history = history or History()
         self._started: ClusterControl | None = None
-        # The same, unless another process owns the cluster.
+        # It is one of these two, as this process or another owns the cluster.
         self._owner: Owner | None = None
+        self._proxy: OwnerProxy | None = None
         self._publication: Publication | None = None
         self._attachment: Attachment | None = None
         self._sessions: set[Session] = set()
@@ -134,7 +140,7 @@ class Cluster:
 
         proxy = OwnerProxy(name)
         cluster = cls(proxy.config(), name=proxy.name)
-        cluster._started = proxy
+        cluster._started = cluster._proxy = proxy
         atexit.register(cluster.stop)
         return cluster
 
@@ -159,7 +165,7 @@ class Cluster:
             self._pid, self._starting_thread = os.getpid(), threading.get_ident()
             try:
                 if self.name is not None:
-                    from cluster.control.named.publication import Publication
+                    from cluster.control.named.publication import Holder, Publication
 
                     self._publication = Publication(self.name)
                     self.name = self._publication.name
@@ -167,7 +173,7 @@ class Cluster:
                 atexit.register(self.stop)
                 self._owner.start(programs, roles)
                 if self._publication:
-                    self._publication.serve(self._owner, self.stop)
+                    self._publication.serve(self._owner, Holder(self.stop, self._serve_guest))
             except BaseException:
                 try:
                     uninterrupted(self._close_all)
@@ -217,7 +223,7 @@ class Cluster:
     def down(self) -> None:
         """Stop the cluster, even if another process runs it."""
         self._check_not_inherited()
-        if self._is_attached:
+        if self._proxy:
             self._control.shut_down()
         self.stop()
 
@@ -240,10 +246,6 @@ class Cluster:
         self._check_not_inherited()
         assert self._started
         return self._started
-
-    @property
-    def _is_attached(self) -> bool:
-        return bool(self._started and not self._owner)
 
     def _check_not_inherited(self) -> None:
         if self._owner and os.getpid() != self._pid:
@@ -484,14 +486,9 @@ class Cluster:
         each line, and whether that is from stdout; None is for silence.
         """
         from cluster.control.programs.launch_plan import LaunchPlan
-        from cluster.control.programs.run import Run
         from cluster.control.recording import Recording
 
-        if self._is_attached:
-            raise ConfigError("only the process that started a cluster can launch a program on it")
         self._check_not_inherited()
-        if self._run and not self._run.is_finished:
-            raise ClusterError("a program is running on this cluster already; wait for it first")
         plan = LaunchPlan.make(
             self.config,
             program,
@@ -520,20 +517,47 @@ class Cluster:
         recording = Recording(self._history, report, trace, inputs=[script] if script else [])
         title = os.fspath(script) if script else getattr(program, "__name__", "the jobs' programs")
 
-        def begin() -> Run:
-            assert self._owner
-            self._owner.calls.hand_over()
-            self._run = Run(self._owner, plan, self._history, functools.partial(recording.finish_launch, title))
-            return self._run
-
         try:
             self._start(plan.programs, plan.roles)
-            run = self._change(begin)
+            run = self._change(self._begin_run, plan, functools.partial(recording.finish_launch, title))
         except ClusterError as error:
             recording.finish_launch(title, error)
             raise
-        run.relay_signals()
+        run._relay_signals()
         return run
+
+    def _begin_run(
+        self,
+        plan: LaunchPlan,
+        on_end: Callable[[Exception | None], None] = lambda _: None,
+        tell_too: Callable[[Standing], None] = lambda _: None,
+    ) -> Run:
+        from cluster.control.programs.run import Run
+
+        def begin(tell: Callable[[Standing], None]) -> Oversight:
+            def tell_both(standing: Standing) -> None:
+                tell_too(standing)
+                tell(standing)
+
+            if self._proxy:
+                from cluster.control.programs.guest import RemoteOverseer
+
+                return RemoteOverseer(self._proxy.open_launch(), plan, self._history, tell)
+            from cluster.control.programs.overseer import Overseer
+
+            assert self._owner
+            return Overseer(self._owner, plan, self._history, tell_both)
+
+        self._run = Run(begin, self._control, self._history, plan.output, on_end)
+        return self._run
+
+    def _serve_guest(self, connection: Connection) -> None:
+        from cluster.control.programs.guest import serve_guest
+
+        def begin(plan: LaunchPlan, tell: Callable[[Standing], None]) -> Oversight:
+            return self._change(self._begin_run, plan, lambda _: None, tell)._oversight
+
+        serve_guest(connection, self._history, begin)
 
     def wait(self, timeout: float | None = None) -> dict[str, Any]:
         """Wait for the launched program. Raises ProgramError if it fails."""

@@ -91,10 +91,6 @@ class LogReader:
         self._open: dict[str, BinaryIO] = {}
         weakref.finalize(self, _close_all, self._open)
 
-    def skip_to_end(self, files: Sequence[str]) -> None:
-        for _ in self.new_lines(files, complete=False):
-            pass
-
     def new_lines(self, files: Sequence[str], *, complete: bool) -> Iterator[tuple[str, str]]:
         """Each path and line of one task's files. A line with no newline is held back, unless the log is `complete`."""
         for path in files:

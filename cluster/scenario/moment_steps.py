@@ -46,7 +46,7 @@ def await_sighting(
     """Or else why there was none."""
     assert stage.last_run
     run, seconds = stage.last_run, stage.timeout or DEFAULT_SECONDS
-    give_up, tripwire = time.monotonic() + seconds, run.tripwire(folder, speaker)
+    give_up, tripwire = time.monotonic() + seconds, stage.new_tripwire(folder, speaker)
     earlier, stage.tripwire = stage.tripwire, tripwire
     found = None
     try:

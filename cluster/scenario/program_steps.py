@@ -11,7 +11,7 @@ from cluster.hosts.work.program import HOLD
 from cluster.scenario.stage import Stage
 from cluster.scenario.step import DEFAULT_SECONDS, Step
 from cluster.topology.fields import Duration
-from cluster.topology.roles import GRACE_SECONDS, STALL_SECONDS
+from cluster.topology.roles import GRACE_SECONDS, STALL_SECONDS, Roles
 
 
 class _WaitingStep(Step, frozen=True):
@@ -66,6 +66,8 @@ class Launch(_WaitingStep, frozen=True):
         }
 
     def check(self, stage: Stage) -> None:
+        if stage.is_attached:
+            raise ConfigError("a scenario launches only on a cluster of its own; use tfcluster launch --cluster")
         if self.hold and (stage.config.hosts or stage.config.slurm):
             raise ConfigError("only programs on this machine can be held", "hold")
         stage.roster.enlist(LaunchPlan.make(stage.config, **self._arguments(stage)).roles.data_tasks)
@@ -76,10 +78,11 @@ class Launch(_WaitingStep, frozen=True):
             stage.renew_scratch_folder()
         stage.last_run = stage.cluster.launch(**self._arguments(stage))
         stage.unawaited_runs.append(stage.last_run)
+        stage.sidecars = Roles.of(stage.config, self.serve, self.sidecar).sidecars
         tasks = stage.cluster.state.tasks.values()
         stage.earlier_logs = {task.name: len(task.log_files) - 2 for task in tasks if task.is_program}
         if self.hold:
-            stage.tripwire = stage.last_run.tripwire()
+            stage.tripwire = stage.new_tripwire()
             stage.tripwire.await_standstill(DEFAULT_SECONDS)
 
 

@@ -10,7 +10,7 @@ import re
 import secrets
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from cluster.control.cluster import Cluster
@@ -89,9 +89,11 @@ class Stage:
         # Launches that nobody has waited for.
         self.unawaited_runs: list[Run] = []
         self.last_run: Run | None = None
+        self.sidecars: Collection[str] = ()
         # For each task, its log files from before the last launch.
         self.earlier_logs: dict[TaskName, int] = {}
         self.has_launched = False
+        self.is_attached = False
         self.output: Output | None = None
         # What holds the programs still for the next step.
         self.tripwire: Tripwire | None = None
@@ -132,6 +134,12 @@ class Stage:
 
     def with_scratch(self, text: str) -> str:
         return text.replace("{scratch}", self.scratch_folder) if "{scratch}" in text else text
+
+    def new_tripwire(self, folder: str | None = None, speaker: TaskName | None = None) -> Tripwire:
+        from cluster.control.programs.tripwire import Tripwire
+
+        assert self.cluster._owner
+        return Tripwire(self.cluster._owner, folder, speaker)
 
     def after(self, seconds: float, action: Callable[[], object]) -> None:
         """Unless the scenario has ended by then."""

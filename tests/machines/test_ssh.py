@@ -45,11 +45,13 @@ def test_examples_run_across_two_hosts(network):
     cli("run", *BOTH, "--network", network, *(CONFIGS / f"{name}.yaml" for name in names))
 
 
-def test_training_runs_and_recovers_across_two_hosts(tmp_path):
+@pytest.mark.parametrize("network", ["direct", "proxied"])
+def test_training_runs_and_recovers_across_two_hosts(tmp_path, network):
     arguments = ["--checkpoints", tmp_path, "--crash-at", 12]
-    done = cli("launch", "-j", "worker=2", *BOTH, "--max-restarts", 1, CONFIGS / "programs/mirrored.py", *arguments)
-    assert done.stdout.count('"ok": true, "workers": 2, "resumed_from": 10') == 2
-    cli("run", *BOTH, CONFIGS / "preemption.yaml")
+    options = ["-j", "worker=3", *BOTH, "--network", network, "--max-restarts", 1]
+    done = cli("launch", *options, CONFIGS / "programs/mirrored.py", *arguments)
+    assert done.stdout.count('"ok": true, "workers": 3, "resumed_from": 10') == 3
+    cli("run", *BOTH, "--network", network, CONFIGS / "preemption.yaml")
 
 
 def test_placement_logs_and_large_tensors(lab):
@@ -90,7 +92,7 @@ def test_third_host_is_served_only_on_a_trusted_network(lab, network, is_open):
             assert not any("PRIVATE KEY" in str([p.cmdline(), p.environ()]) for p in lab.strays(host))
 
 
-@pytest.mark.parametrize("network", ["direct", "trusted"])
+@pytest.mark.parametrize("network", ["direct", "proxied", "trusted"])
 def test_cut_link_gives_an_error_on_time_and_then_a_lost_host(lab, network):
     with Cluster({"worker": 2}, hosts=["alpha", "beta"], network=network) as cluster:
         client = cluster.connect(timeout=1)
@@ -170,3 +172,12 @@ def test_unusable_hosts_are_named_before_anything_starts(lab, tmp_path):
             cluster.start()
     assert list((tmp_path / "logs").iterdir()) == []
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_guest_launches_on_other_hosts_without_its_variables(tmp_path):
+    script = write(
+        tmp_path / "script.py", "import os; print(os.uname().nodename, os.getcwd(), os.environ.get('SECRET'))"
+    )
+    with up("--name", "far", "-j", "worker=2", *BOTH):
+        done = cli("launch", "--cluster", "far", script, cwd=tmp_path, env=os.environ | {"SECRET": "1"})
+    assert sorted(done.stdout.splitlines()) == [f"[worker:0] alpha {tmp_path} None", f"[worker:1] beta {tmp_path} None"]

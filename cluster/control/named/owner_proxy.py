@@ -127,6 +127,14 @@ class OwnerProxy(rpc.StandIn):
                 _leases[key] = self._open()
                 _leases[key].send(rpc.Request.of("lease", context_id))
 
+    def open_launch(self) -> Connection:
+        """A connection that the owner hands to `programs.guest`."""
+        try:
+            (connection := self._open()).send(rpc.Request.of("launch"))
+        except (OSError, EOFError):
+            raise _GoneError(f"the cluster {self.name} has stopped") from None
+        return connection
+
     def dismiss_client(self, name: str) -> None:
         with contextlib.suppress(_GoneError):
             self._send(rpc.Request.of("dismiss_client", name))

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from cluster import rpc
 from cluster.control.interface import Requests
@@ -22,6 +22,13 @@ if TYPE_CHECKING:
     from cluster.control.owner.owner import Owner
 
 ANY_NAME = ""
+
+
+class Holder(NamedTuple):
+    """What the owner's `Cluster` does itself, since its clients and its launch are part of it."""
+
+    stop: Callable[[], None]
+    serve_guest: Callable[[Connection], None]
 
 
 def _claim_first(names: Iterable[str], runtime: str) -> registry.Record | None:
@@ -44,8 +51,8 @@ class Publication:
         self._is_closed = False
         self._lock = threading.Lock()
 
-    def serve(self, owner: Owner, stop: Callable[[], None]) -> None:
-        threading.Thread(target=self._accept, args=(owner, stop), name="tfcluster-control", daemon=True).start()
+    def serve(self, owner: Owner, holder: Holder) -> None:
+        threading.Thread(target=self._accept, args=(owner, holder), name="tfcluster-control", daemon=True).start()
 
     def close(self) -> None:
         with self._lock:
@@ -54,7 +61,7 @@ class Publication:
         with contextlib.suppress(ClusterError, OSError):
             registry.running()
 
-    def _accept(self, owner: Owner, stop: Callable[[], None]) -> None:
+    def _accept(self, owner: Owner, holder: Holder) -> None:
         while not self._is_closed:
             try:
                 self._stay_in_place()
@@ -62,7 +69,7 @@ class Publication:
                 with self._record.listener.accept()[0] as accepted:
                     if registry.peer_is_this_user(accepted):
                         accepted.settimeout(None)
-                        arguments = (closed_in_children(Connection(accepted.detach())), owner, stop)
+                        arguments = (closed_in_children(Connection(accepted.detach())), owner, holder)
                         threading.Thread(target=_answer, args=arguments, daemon=True).start()
             except TimeoutError:
                 pass
@@ -78,7 +85,7 @@ class Publication:
                 self._record = _claim_first(_numbered(self.name, self.name[:56]), self._record.runtime) or self._record
 
 
-def _answer(connection: Connection, owner: Owner, stop: Callable[[], None]) -> None:
+def _answer(connection: Connection, owner: Owner, holder: Holder) -> None:
     admitted: list[TaskName] = []
     contexts: list[int] = []
     with connection, contextlib.suppress(OSError, EOFError):
@@ -90,7 +97,10 @@ def _answer(connection: Connection, owner: Owner, stop: Callable[[], None]) -> N
                     if request.arguments[0] != owner.state().id:
                         return
                 case "shut_down":
-                    stop()
+                    holder.stop()
+                    return
+                case "launch":
+                    holder.serve_guest(connection)
                     return
                 case "watch":
                     _ring_at_changes(connection, owner)

@@ -13,15 +13,18 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol
 
+import msgspec
+
 from cluster.control.owner.call_feed import CallFeed
 from cluster.control.owner.dead_clients import close_context
 from cluster.control.owner.fault_book import NEEDS_PROXY, FaultBook
 from cluster.control.owner.link_check import check_links
-from cluster.control.owner.slot import Life, Slot
+from cluster.control.owner.slot import Slot
 from cluster.control.owner.state_store import StateStore
 from cluster.control.owner.supervisor import Supervisor
 from cluster.errors import ClusterError, Code, ConfigError, RemoteError
 from cluster.events import Event, FaultEvent, History, TaskEvent, Traffic
+from cluster.hosts.shell import working_folder
 from cluster.hosts.work.kind import Work
 from cluster.network.plan import Destination
 from cluster.topology.config import ClusterConfig
@@ -67,7 +70,8 @@ class Owner:
     def __init__(self, config: ClusterConfig, history: History, log_dir: str | None) -> None:
         self.store = StateStore()
         self.lock = threading.RLock()
-        self._config = config
+        # Other processes find the jobs' scripts by it, from folders of their own.
+        self._config = msgspec.structs.replace(config, folder=os.path.join(working_folder(), config.folder))
         self._history = history
         # In-process servers write no log of their own, and have no fork server to remove a folder after a crash.
         self._is_scratch = log_dir is None and not config.in_process
@@ -143,9 +147,9 @@ class Owner:
     def events(self) -> list[Event]:
         return list(self._history.events)
 
-    def life_of(self, task: str) -> Life | None:
-        slot = self.supervisor.slots.get(TaskName(task))
-        return slot.life if slot else None
+    def type_into_debugger(self, task: TaskName, token: str, line: str) -> bool:
+        slot = self.supervisor.slots.get(task)
+        return bool(slot and slot.site.host.type_into_debugger(slot.life.task.life, token, line))
 
     def stacks(self, tasks: Sequence[TaskName]) -> Stacks:
         from cluster.control.owner.watching import stacks_of
@@ -201,7 +205,7 @@ class Owner:
             slot = self._slot(task)
             if self.launch:
                 self.launch.disband(task, "removed")
-            self._stop(slot)
+            self._stop([slot])
             try:
                 self.supervisor.free(slot)
             finally:
@@ -212,7 +216,7 @@ class Owner:
 
     def restart(self, task: TaskName) -> TaskStatus:
         with self.changing():
-            self._stop(slot := self._slot(task))
+            self._stop([slot := self._slot(task)])
             self.revive([slot], "restarted")
             return slot.life.task
 
@@ -221,7 +225,7 @@ class Owner:
             old = self._slot(task)
             if self.launch:
                 self.launch.disband(task, "replaced")
-            self._stop(old)
+            self._stop([old])
             # The new port is taken while the old one is still held, so that it really is another.
             new = self.supervisor.allot(task, old.job, Address())
             new.life, new.lives, new.next_attempt = old.life, old.lives, old.next_attempt
@@ -229,8 +233,8 @@ class Owner:
             self._revive_with_group(new, "replaced")
             return new.life.task
 
-    def _stop(self, slot: Slot) -> None:
-        (self.launch.stop if self.launch else self.end)([slot])
+    def _stop(self, slots: Sequence[Slot]) -> None:
+        (self.launch.stop if self.launch else self.end)(slots)
 
     def _revive_with_group(self, slot: Slot, fate: str) -> None:
         if self.launch:
@@ -269,7 +273,7 @@ class Owner:
                 raise RemoteError(message, Code.FAILED_PRECONDITION, tasks[0])
             for slot in slots:
                 self.supervisor.look_for_serving(slot.life)
-            (self.launch.stop if self.launch else self.end)(slots)
+            self._stop(slots)
             for life in (slot.life for slot in slots):
                 # Even one that saved and left with status 0 has not done its work.
                 life.was_evicted, life.finished_at, life.failed_at = True, None, life.failed_at or time.monotonic()

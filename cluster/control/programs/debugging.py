@@ -8,9 +8,11 @@ import re
 import select
 from collections.abc import Callable
 
-from cluster.control.owner.slot import Life
+from cluster.control.interface import Requests
 from cluster.control.programs.output import Screen
+from cluster.control.programs.standing import Order
 from cluster.hosts.site.sitecustomize import DEBUGGER_SAYS
+from cluster.topology.names import TaskName
 
 _WORD = re.compile(rf"(.*){DEBUGGER_SAYS}([0-9a-f]{{8}}) (waits|asks|leaves) ?(.*)", re.DOTALL)
 
@@ -18,11 +20,12 @@ _WORD = re.compile(rf"(.*){DEBUGGER_SAYS}([0-9a-f]{{8}}) (waits|asks|leaves) ?(.
 class Debugging:
     """Never blocks, so that the run can end while a prompt waits."""
 
-    def __init__(self, screen: Screen, life_of: Callable[[str], Life | None]) -> None:
+    def __init__(self, screen: Screen, control: Requests, order: Callable[[Order], None]) -> None:
         self._screen = screen
-        self._life_of = life_of
-        # The first has its turn.
-        self._queue: list[tuple[Life, str]] = []
+        self._control = control
+        self._order = order
+        # Each debugger's task, life and token. The first has its turn.
+        self._queue: list[tuple[TaskName, int, str]] = []
         self._has_begun = self.is_at_prompt = False
         self._typed = b""
 
@@ -30,16 +33,19 @@ class Debugging:
     def is_under_way(self) -> bool:
         return bool(self._queue)
 
-    def takes(self, task: str, line: str) -> bool:
+    def takes(self, task: TaskName, line: str) -> bool:
         """Whether this line of stdout was a debugger's word to us."""
-        if DEBUGGER_SAYS not in line or not (found := _WORD.fullmatch(line)) or not (life := self._life_of(task)):
+        if DEBUGGER_SAYS not in line or not (found := _WORD.fullmatch(line)):
+            return False
+        if not (status := self._control.state().tasks.get(task)):
             return False
         unfinished, token, word, prompt = found.groups()
         if unfinished:
             self._screen(task, unfinished, True)
         if word == "waits":
-            self._queue.append((life, token))
-        elif self._queue[:1] == [(life, token)]:
+            self._queue.append((task, status.life, token))
+            self._order(Order.DEBUGGING)
+        elif self._queue[:1] == [(task, status.life, token)]:
             if word == "asks":
                 self.is_at_prompt = True
                 self._screen.prompt(task, prompt)
@@ -50,18 +56,21 @@ class Debugging:
     def serve(self) -> None:
         if not self._queue:
             return
-        life, token = self._queue[0]
+        task, life, token = self._queue[0]
         if not self._has_begun:
             self._has_begun, line = True, "\n"
-            self._screen.debugs(life.task.name)
+            self._screen.debugs(task)
         elif line := self._read_line() if self.is_at_prompt else "":
             self.is_at_prompt = False
             self._screen.answered(line)
-        if life.is_over or (line and not life.site.host.type_into_debugger(life.task.life, token, line)):
+        is_alive = self._control.state().is_alive(task, life)
+        if not is_alive or (line and not self._control.type_into_debugger(task, token, line)):
             self._next_turn()
 
     def _next_turn(self) -> None:
         self._queue.pop(0)
+        if not self._queue:
+            self._order(Order.DEBUGGED)
         self._has_begun = self.is_at_prompt = False
 
     def _read_line(self) -> str:

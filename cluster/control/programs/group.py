@@ -49,12 +49,9 @@ class Group:
         """Take the cluster over. Served tasks go on as they are."""
         try:
             self._supervisor.roles, self._supervisor.grace = self._roles, self._plan.grace
+            self._supervisor.shell = self._plan.shell
             self._supervisor.gpus.grant(self.slots, self._roles)
-            for slot in self.slots:
-                # From an earlier launch.
-                is_data = slot.name.job in DATA_JOBS and slot.name.job not in self._owner.config().jobs
-                if is_data and slot.name not in self._roles.data_tasks:
-                    self._owner.remove(slot.name)
+            self._remove_data_tasks(but=self._roles.data_tasks)
             self._owner.enlist(self._roles.data_tasks)
             for slot in self.slots:
                 slot.next_attempt = 0
@@ -73,6 +70,17 @@ class Group:
         finally:
             self._release()
 
+    def _remove_data_tasks(self, but: Sequence[TaskName]) -> None:
+        for slot in self.slots:
+            if slot.name.job in DATA_JOBS and slot.name.job not in self._owner.config().jobs and slot.name not in but:
+                self._owner.remove(slot.name)
+
+    def _give_servers_back(self) -> None:
+        """A guest leaves the cluster as it found it: up."""
+        if self._plan.shell and not self._supervisor.is_abandoned:
+            self._remove_data_tasks(but=())
+            self._owner.revive([slot for slot in self.slots if slot.life.is_over], "restarted")
+
     def _release(self) -> None:
         self._owner.launch, self._supervisor.roles = None, Roles()
         for slot in self.slots:
@@ -80,6 +88,7 @@ class Group:
         # If they are no longer there, a task's next start says so.
         with contextlib.suppress(StartError):
             self._supervisor.gpus.grant([slot for slot in self.slots if slot.life.is_over], Roles())
+        self._give_servers_back()
 
     def _cast(self, slots: Sequence[Slot]) -> None:
         names = without_gaps(self._supervisor.slots)
@@ -129,7 +138,7 @@ class Group:
 
     def stop(self, slots: Sequence[Slot]) -> None:
         """Programs that handle SIGTERM get the grace. All else stays until they are through, and is then killed."""
-        lives = [slot.life for slot in slots if not slot.life.is_over and self._is_users(slot.life)]
+        lives = [slot.life for slot in slots if not slot.life.is_over and self.is_users(slot.life)]
         # One that is failing is on its way out already.
         failing, warned = [life for life in lives if life.failed_at], [life for life in lives if not life.failed_at]
         began, has_failed = time.monotonic(), any(slot.life.failed_at for slot in slots)
@@ -162,12 +171,12 @@ class Group:
 
     def pass_on(self, number: int) -> list[Life]:
         """Returns the programs that were told."""
-        lives = [slot.life for slot in self.slots if not slot.life.is_over and self._is_users(slot.life)]
+        lives = [slot.life for slot in self.slots if not slot.life.is_over and self.is_users(slot.life)]
         for life in lives:
             self._supervisor.warn(life, number)
         return lives
 
-    def _is_users(self, life: Life) -> bool:
+    def is_users(self, life: Life) -> bool:
         return life.task.is_program and self._roles.runs_program(life.task.name.job)
 
 

@@ -24,6 +24,7 @@ import cloudpickle
 
 from cluster.control.programs.output import Output, Screen
 from cluster.errors import ConfigError, within
+from cluster.hosts.shell import Shell
 from cluster.hosts.site.sitecustomize import DEBUGGER, KERAS_FIXES
 from cluster.hosts.work.data_service import DataServer
 from cluster.hosts.work.kind import Preload, Work
@@ -48,7 +49,10 @@ class Restart(enum.StrEnum):
 
 @dataclass(frozen=True)
 class LaunchPlan:
-    """`programs` has those that jobs name, and `default` runs on any other job that is not served."""
+    """`programs` has those that jobs name, and `default` runs on any other job that is not served.
+
+    There is a `shell` if another process than the cluster's owner launches.
+    """
 
     roles: Roles
     programs: Mapping[str, Program]
@@ -60,6 +64,7 @@ class LaunchPlan:
     stall: float
     timeout: float | None
     output: Output | None
+    shell: Shell | None = None
 
     @classmethod
     def make(

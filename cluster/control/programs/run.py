@@ -1,98 +1,66 @@
-"""One launch of a program on a cluster, watched until it ends."""
+"""The handle of a launch, in the process that made it."""
 
 from __future__ import annotations
 
-import collections
-import os
 import pickle
-import signal
-import textwrap
 import threading
-import time
 from collections.abc import Callable
 from typing import Any
 
-from cluster.control import logs
-from cluster.control.owner.owner import Owner
-from cluster.control.owner.slot import Life, Serving
-from cluster.control.owner.watching import stacks_of
-from cluster.control.programs import blame
-from cluster.control.programs.group import Group
-from cluster.control.programs.launch_plan import LaunchPlan, Restart
-from cluster.control.programs.output import Screen
+from cluster.control.interface import Requests
+from cluster.control.programs.blame import Setback
+from cluster.control.programs.output import Output
 from cluster.control.programs.printer import Printer
-from cluster.control.programs.servers import ServerWatch
 from cluster.control.programs.signal_relay import SignalRelay
-from cluster.control.programs.stall import StallWatch, likely_cause
-from cluster.control.programs.tripwire import Tripwire
+from cluster.control.programs.standing import Order, Oversight, Standing
 from cluster.errors import ClusterError, ConfigError, ProgramError
-from cluster.events import History, Remark, TaskEvent
+from cluster.events import History
 from cluster.spawn import WARNINGS
 from cluster.topology.fields import Duration, Signal, signal_name
-from cluster.topology.names import TaskName
-from cluster.topology.state import State
 
-# Any change of a task wakes the run at once. This is for timers, and for signals, whose handlers can take no lock.
-_POLL_SECONDS = 0.2
-# How long a failure that looks like a casualty waits for its cause to show.
-_CAUSE_SECONDS = 2.0
-# An attempt this short has failed at once. From the second in a row, the wait before the next one doubles.
-_AT_ONCE_SECONDS = 10.0
-_FIRST_BACKOFF_SECONDS, _LAST_BACKOFF_SECONDS = 1.0, 30.0
-# A signal may be on its way to every process, and is passed on only once the hosts can know that.
-_SPREAD_SECONDS, _SLURM_SPREAD_SECONDS = 0.05, 0.5
+# Starts the programs, and is given the function to call with each new standing.
+Begin = Callable[[Callable[[Standing], None]], Oversight]
 
 
 class Run:
-    """The first failure ends the run, or restarts it. `setbacks` lists the failures so far."""
+    """A program that `Cluster.launch` has started."""
 
     def __init__(
-        self, owner: Owner, plan: LaunchPlan, history: History, on_end: Callable[[Exception | None], None]
+        self,
+        begin: Begin,
+        control: Requests,
+        history: History,
+        output: Output | None,
+        on_end: Callable[[Exception | None], None],
     ) -> None:
-        self.setbacks: list[blame.Setback] = []
-        self.has_timed_out = False
-        self._owner = owner
-        self._plan = plan
-        self._roles = plan.roles
-        self._history = history
         self._on_end = on_end
-        self._error: Exception | None = None
-        self._returned: dict[str, bytes | None] = {}
-        # A signal handler adds to it, so it takes no lock.
-        self._signals = collections.deque[int]()
+        self._standing = Standing()
         self._ended = threading.Event()
         self._relay: SignalRelay | None = None
-        self._group = Group(owner, plan, self._say, self._is_ending)
-        self._servers = ServerWatch(owner.supervisor, self._say)
-        self._stalls = StallWatch(plan.stall)
-        self._last_stall = ""
-        self._quick_failures = 0
-        self._restart_at = 0.0
-        with owner.changing():
-            # Lives whose end is no failure of this run, or has been dealt with.
-            self._settled = {slot.life for slot in self._group.slots if slot.life.is_over}
-            self._printer = Printer(owner, plan.roles, plan.output)
-            self._group.form()
-        self._began = time.monotonic()
-        self._printer.start()
-        threading.Thread(target=self._supervise, name="tfcluster-run", daemon=True).start()
+        self._printer = Printer(output, control)
+        self._history = history
+        history.listeners.append(self._printer.hear)
+        try:
+            self._oversight = begin(self._hear)
+        except BaseException:
+            history.listeners.remove(self._printer.hear)
+            raise
+        self._printer.start(self._oversight.obey)
 
     @property
     def is_finished(self) -> bool:
+        """Whether the run has ended, well or not."""
         return self._ended.is_set()
 
-    def is_sidecar(self, task: TaskName) -> bool:
-        return task.job in self._roles.sidecars
+    @property
+    def setbacks(self) -> list[Setback]:
+        """The failures so far. Each has the `task` that caused it, its `ending`, and its `casualties`."""
+        return list(self._standing.setbacks)
 
-    def tripwire(self, folder: str | None = None, speaker: TaskName | None = None) -> Tripwire:
-        return Tripwire(self._owner, folder, speaker)
-
-    def when_finished(self, callback: Callable[[], None]) -> None:
-        def wait_and_call() -> None:
-            self._ended.wait()
-            callback()
-
-        threading.Thread(target=wait_and_call, daemon=True).start()
+    @property
+    def has_timed_out(self) -> bool:
+        """Whether the launch's `timeout` is what ended it."""
+        return self._standing.has_timed_out
 
     def wait(self, timeout: float | None = None) -> dict[str, Any]:
         """What each task's function returned (None for a script). Raises ProgramError if the run failed.
@@ -103,34 +71,35 @@ class Run:
             raise ProgramError(f"the program is still running after {timeout:g} s")
         self._printer.join()
         self._close_relay()
-        if error := self._printer.error or self._error:
+        if error := self._printer.error or self._standing.error:
             raise error
-        return {task: value and pickle.loads(value) for task, value in self._returned.items()}
+        return {task: value and pickle.loads(value) for task, value in self._standing.returned.items()}
 
     def signal(self, signal: object) -> None:
         """Pass USR1 or USR2 on to the programs that handle it. TERM begins to stop the run. Returns at once."""
         if (number := Signal.parse(signal)) not in WARNINGS:
             raise ConfigError(f"a run takes TERM, USR1 and USR2; for {signal_name(number)}, use kill")
-        self._signals.append(number)
+        self._oversight.signal(number)
 
     def stop(self, at_once: bool = False) -> None:
         """End the program and all that it started. What handles SIGTERM gets the grace, unless Ctrl-C comes."""
-        self._signals.append(signal.SIGTERM)
-        self._owner.store.publish()
         try:
-            if not at_once:
+            if not (at_once or self.is_finished):
+                self._oversight.obey(Order.STOP)
                 self._ended.wait()
         finally:
             if not self.is_finished:
-                self._group.is_hurried = True
-                self._owner.store.publish()
+                self._oversight.obey(Order.KILL)
                 self._ended.wait()
         self._printer.join(1)
         self._close_relay()
 
-    def relay_signals(self) -> None:
-        """`Cluster.launch` calls it on its caller's thread, since only the main one can set handlers."""
-        self._relay = SignalRelay(self._signals.append)
+    def _await_end(self, timeout: float) -> bool:
+        return self._ended.wait(timeout)
+
+    def _relay_signals(self) -> None:
+        """On the launching thread, since only the main one can set handlers."""
+        self._relay = SignalRelay(self._oversight.signal)
         if self.is_finished:
             self._close_relay()
 
@@ -138,191 +107,17 @@ class Run:
         if self._relay:
             self._relay.close()
 
-    def _say(self, text: str) -> None:
-        self._history.note(Remark(text=text))
-        if isinstance(self._plan.output, Screen):
-            self._plan.output.remark(text)
-
-    def _lives(self) -> list[Life]:
-        return [slot.life for slot in self._group.slots]
-
-    def _is_ending(self) -> bool:
-        return signal.SIGTERM in self._signals.copy() or any(life.is_preempted for life in self._lives())
-
-    def _supervise(self) -> None:
-        try:
-            with self._owner.changing():
-                if unused := self._owner.supervisor.gpus.describe_unused(self._roles):
-                    self._say(unused)
-            while True:
-                version = self._owner.state().version
-                # Under the lock, a task that a verb is restarting is never taken for one that failed.
-                with self._owner.changing():
-                    if self._is_done():
-                        return
-                self._owner.await_change(version, _POLL_SECONDS)
-        except Exception as error:
-            self._error = error
-        finally:
-            try:
-                with self._owner.lock:
-                    self._group.dissolve()
-                    self._owner.calls.hand_over()
-                self._on_end(self._error)
-            except ClusterError as error:
-                self._error = self._error or error
-            finally:
-                self._ended.set()
-                self._printer.finish()
-                self._printer.join(1)
-                self._close_relay()
-
-    def _is_done(self) -> bool:
-        self._obey_signals()
-        if self._has_finished():
-            return True
-        if self._plan.timeout and time.monotonic() - self._began > self._plan.timeout:
-            raise self._time_out()
-        self._notice_a_stall()
-        return False
-
-    def _has_finished(self) -> bool:
-        if self._group.due:
-            if time.monotonic() >= self._restart_at:
-                self._group.regroup()
-            return False
-        self._report_sidecars()
-        if self._failed():
-            self._recover()
-            return False
-        working = [life for life in self._lives() if self._roles.does_work(life.task.name.job)]
-        finished = [life for life in working if life.task.exit_status == 0]
-        if (working and not finished) or not self._servers.all_only_serve([one for one in working if not one.is_over]):
-            return False
-        # One may have failed while the others were looked at.
-        if self._failed():
-            return False
-        if idle := [life.task.name for life in working if not life.is_over and life.serving is Serving.PROBABLY]:
-            self._say(f"stopping {', '.join(idle)}: idle beside a server, with all other work finished")
-        self._returned = {life.task.name: life.returned for life in working if life.task.exit_status == 0}
-        # A program may well ignore a failed write.
-        if full := next((path for life in finished for path in life.own_logs if logs.has_no_room(path)), None):
-            raise ProgramError(f"The program finished, but output may be lost: no space is left for {full}.")
-        return True
-
-    def _obey_signals(self) -> None:
-        # Output that cannot be written ends the run, as a closed pipe ends any command.
-        if self._printer.error:
-            raise ProgramError("the program was stopped")
-        preempted = next((life for life in self._lives() if life.is_preempted), None)
-        if (self._signals or preempted) and not self._group.is_hurried:
-            time.sleep(_SLURM_SPREAD_SECONDS if "SLURM_JOB_ID" in os.environ else _SPREAD_SECONDS)
-        if preempted:
-            raise ProgramError(f"the program was stopped by SIGTERM on {preempted.site}")
-        while self._signals:
-            if (number := self._signals.popleft()) == signal.SIGTERM:
-                raise ProgramError("the program was stopped")
-            self._group.pass_on(number)
-        unhandled = collections.defaultdict(list)
-        for life in self._lives():
-            while life.unhandled_signals and self._roles.does_work(life.task.name.job):
-                unhandled[life.unhandled_signals.pop()].append(life.task.name)
-        for number, tasks in unhandled.items():
-            self._say(f"no handler for {signal_name(number)} in {', '.join(tasks)}, so it was not passed on there")
-
-    def _report_sidecars(self) -> None:
-        """Hours of training are worth more than a dashboard, so the run goes on."""
-        for life in self._lives():
-            if life.task.name.job in self._roles.sidecars and life.is_over and life not in self._settled:
-                self._settled.add(life)
-                if life.failed_at and not life.was_asked_to_end:
-                    self._say(f"the side-car {life.task.name} {blame.describe_failure(life)}; the run goes on")
-
-    def _failed(self) -> list[Life]:
-        """Killing a task that only serves is a fault for the program to survive, not a failure of it."""
-        return [
-            life
-            for life in self._lives()
-            if life.failed_at
-            and life not in self._settled
-            and (job := life.task.name.job) not in self._roles.sidecars
-            and not (life.was_asked_to_end and (life.serving or not self._roles.does_work(job)))
-        ]
-
-    def _circumstances(self, life: Life) -> blame.Circumstances:
-        lives, name = {other.task.name: other for other in self._lives()}, life.task.name
-        known = [*self._roles.peers(name, lives), *self._roles.data_tasks[:1]]
-        faults = list(self._owner.state().faults.values())
-        events = self._owner.events()[self._group.first_event :]
-        return blame.Circumstances([lives[peer] for peer in known if peer != name], faults, events)
-
-    def _recover(self) -> None:
-        lasted = time.monotonic() - self._group.started_at
-        self._owner.store.wait_for(lambda: not all(map(blame.looks_like_casualty, self._failed())), _CAUSE_SECONDS)
-        failed = self._failed()
-        first = blame.find_cause(failed)
-        finding, was_killed = blame.explain(first, self._circumstances(first)), first.was_asked_to_end
-        running = self._running()
-        if not (may_restart := len(self.setbacks) < self._plan.max_restarts):
-            self._group.stop([slot for slot in self._group.slots if slot.program])
-        elif self._plan.restart is Restart.TASK:
-            self._group.stop_for_restart([slot for slot in self._group.slots if slot.life in failed])
-        else:
-            self._group.stop_for_restart()
-        stopped = [life for life in running if life.is_over]
-        self.setbacks.append(setback := blame.Setback.of(first, list(dict.fromkeys(failed + stopped)), finding))
-        if not may_restart:
-            # The signal that killed it may have been for all.
-            self._obey_signals()
-            earlier = "".join(f"\nEarlier: {other}" for other in self.setbacks[:-1])
-            words = f"\n\n{setback.last_words}" if setback.last_words else ""
-            raise ProgramError(f"The program failed: {setback}.{earlier}{words}", setback.task)
-        self._quick_failures = self._quick_failures + 1 if lasted < _AT_ONCE_SECONDS and not was_killed else 0
-        self._restart_at = time.monotonic() + (delay := backoff_seconds(self._quick_failures))
-        detail = f"{setback}; restart {len(self.setbacks)} of {self._plan.max_restarts}"
-        self._history.note(
-            TaskEvent(task=setback.task, change="blamed", detail=f"{detail} in {delay:g} s" if delay else detail)
-        )
-
-    def _watched(self) -> list[Life]:
-        return [life for life in self._lives() if life.task.name.job not in self._roles.sidecars]
-
-    def _notice_a_stall(self) -> None:
-        debugging = self._printer.debugging
-        is_excused = bool(self._group.due or (debugging and debugging.is_under_way))
-        if not self._stalls.has_just_stalled(self._watched(), is_excused):
+    def _hear(self, standing: Standing) -> None:
+        self._standing, self._printer.logs = standing, standing.logs
+        if not standing.is_finished:
             return
-        # A program that sleeps between its steps stalls again and again at one place.
-        if (view := self._where_tasks_are()) != self._last_stall:
-            self._last_stall = view
-            self._say(f"no progress for {self._plan.stall:g} s; the run goes on. {view}")
-
-    def _where_tasks_are(self) -> str:
-        stacks = stacks_of(self._watched())
-        cause = likely_cause(stacks, self._finding())
-        details = [textwrap.indent(str(group), "  ") for group in stacks if group.threads]
-        return "\n".join(filter(None, [f"{stacks.headline}.", cause, *details]))
-
-    def _running(self) -> list[Life]:
-        return [life for life in self._lives() if not life.is_over and self._roles.does_work(life.task.name.job)]
-
-    def _finding(self) -> blame.Finding | None:
-        """Why the tasks that are still running may be waiting."""
-        running = self._running()
-        waiting = [life for life in running if not life.finished_at and life.task.state is State.RUNNING] or running
-        return next(blame.findings(waiting[0].task.name, self._circumstances(waiting[0])), None) if waiting else None
-
-    def _time_out(self) -> ProgramError:
-        finding = self._finding()
-        task = finding.task if finding else next((life.task.name for life in self._running()), None)
-        cause = f", and {finding.task} {finding.what}" if finding else ""
-        self.has_timed_out = True
-        return ProgramError(
-            f"The program did not finish in {self._plan.timeout:g} s{cause}.\n\n{self._where_tasks_are()}", task
-        )
-
-
-def backoff_seconds(quick_failures: int) -> float:
-    if quick_failures < 2:
-        return 0
-    return min(_FIRST_BACKOFF_SECONDS * 2.0 ** min(quick_failures - 2, 16), _LAST_BACKOFF_SECONDS)
+        try:
+            self._on_end(standing.error)
+        except ClusterError as error:
+            self._standing = standing._replace(error=standing.error or error)
+        finally:
+            self._history.listeners.remove(self._printer.hear)
+            self._printer.finish()
+            self._ended.set()
+            self._printer.join(1)
+            self._close_relay()

@@ -89,4 +89,4 @@ class Survey(Step, frozen=True):
         assert stage.last_run
         course.workers = list(map(TaskName, stage.last_run.wait()))
         tasks = stage.cluster.state.tasks
-        course.servers = [name for name in tasks if name not in course.workers and not stage.last_run.is_sidecar(name)]
+        course.servers = [name for name in tasks if name not in course.workers and name.job not in stage.sidecars]

@@ -12,7 +12,7 @@ import pytest
 from support import CLI, background, eventually, write
 
 from cluster import ProgramError
-from cluster.control.programs.run import backoff_seconds
+from cluster.control.programs.overseer import backoff_seconds
 
 SAVE = """
 import os, signal, sys, time
