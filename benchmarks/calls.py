@@ -4,7 +4,7 @@ import json
 
 from benchmarks.measure import OURS, alternate, contender, rows
 
-SIZES = {"1 KB": (2**10, 200), "512 KB": (2**19, 100), "1 MB": (2**20, 100), "64 MB": (2**26, 3), "512 MB": (2**29, 1)}
+SIZES = {"512 KB": (2**19, 100), "48 MB": (48 * 10**6, 5), "300 MB": (300 * 10**6, 1)}
 TRANSFERS = ("upload", "download", "copy")
 STOCK = "Stock TensorFlow"
 
@@ -27,11 +27,10 @@ def ops_and_transfers():
         yield from compare("A small op and its fetch", both, "op", rounds=15)
         for how in ("synchronous", "asynchronous"):
             yield from compare(f"500 dependent ops, one by one, {how}", both, "one_by_one", how == "asynchronous")
-        yield from compare("500 dependent ops as a function, repeated", {OURS: us, "Stock, op by op": them}, "chain")
-        yield from compare("The same, first call with tracing", {OURS: us, "Stock `tf.function`": them}, "first_call")
+        yield from compare("The same as a function, with its tracing", {OURS: us, "`tf.function`": them}, "first_call")
         for label, (size, times) in SIZES.items():
             for kind in TRANSFERS:
-                limit = {"Plain TCP": tcp} if (kind, label) == ("copy", "64 MB") else {}
+                limit = {"Plain TCP": tcp} if (kind, label) == ("copy", "48 MB") else {}
                 yield from compare(f"{kind.title()} {label}", both | limit, "transfer", kind, size, times)
 
 
@@ -53,4 +52,4 @@ def proxy():
         clients = {OURS: proxied, "tfcluster, direct": direct}
         yield from compare("Proxied: a small op and its fetch", clients, "op")
         for kind in TRANSFERS:
-            yield from compare(f"Proxied: {kind} 64 MB", clients, "transfer", kind, *SIZES["64 MB"])
+            yield from compare(f"Proxied: {kind} 48 MB", clients, "transfer", kind, *SIZES["48 MB"])

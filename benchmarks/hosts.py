@@ -8,13 +8,11 @@ import tempfile
 from benchmarks.calls import SIZES, STOCK, TRANSFERS, ours, stock
 from benchmarks.commands import scenario_file
 from benchmarks.measure import OURS, ROOT, TFCLUSTER, alternate, command, rows, timed
+from benchmarks.programs import compare_steps
 
-NETWORKS = {"encrypted": "direct", "trusted": "trusted"}
 
-
-def by_network(work, medians):
-    for kind in NETWORKS:
-        yield from rows(f"Two hosts, {kind}: {work}", {OURS: medians[kind], STOCK: medians[STOCK]})
+def encrypted(work, medians):
+    return rows(f"Two hosts, encrypted: {work}", {OURS: medians.pop("encrypted"), **medians})
 
 
 def two_hosts():
@@ -35,14 +33,13 @@ def two_hosts():
                 pass
 
         run = [*TFCLUSTER, "run", scenario_file(folder, 2, 2), *(f"--host={name}" for name in names)]
-        starts = {kind: command(*run, "--network", network) for kind, network in NETWORKS.items()}
-        yield from by_network("start, an op, stop", alternate(starts | {STOCK: timed(start_stock)}, 3))
-        with (
-            ours(hosts=names) as encrypted,
-            ours(hosts=names, network="trusted") as trusted,
-            stock(OWNER, places) as them,
-        ):
-            clients = {"encrypted": encrypted, "trusted": trusted, STOCK: them}
+        starts = {"encrypted": command(*run), STOCK: timed(start_stock)}
+        yield from encrypted("start, an op, stop", alternate(starts, 3))
+        with ours(hosts=names) as us, ours(hosts=names, network="trusted") as trusted, stock(OWNER, places) as them:
             for kind in TRANSFERS:
-                contenders = {name: ask("transfer", kind, *SIZES["64 MB"]) for name, ask in clients.items()}
-                yield from by_network(f"{kind} 64 MB", alternate(contenders, 3))
+                clients = {"encrypted": us, STOCK: them} | ({"`network: trusted`": trusted} if kind == "copy" else {})
+                contenders = {name: ask("transfer", kind, *SIZES["48 MB"]) for name, ask in clients.items()}
+                yield from encrypted(f"{kind} 48 MB", alternate(contenders, 5))
+        for model, size in {"wide": 97, "convolutional": 21}.items():
+            work = f"Two hosts, encrypted: a training step, {size} MB"
+            yield next(compare_steps(work, model, places, *(f"--host={name}" for name in names)))

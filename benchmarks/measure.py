@@ -26,9 +26,9 @@ def command(*words):
     return timed(lambda: subprocess.run(list(map(str, words)), check=True, capture_output=True, timeout=300, cwd=ROOT))
 
 
-def alternate(contenders, rounds):
-    """Each contender returns seconds. One round is thrown away, to warm the caches of all alike."""
-    samples = [{name: measure() for name, measure in contenders.items()} for _ in range(rounds + 1)][1:]
+def alternate(contenders, rounds, warm_ups=1):
+    """Each contender returns seconds. The first rounds are thrown away, to warm the caches of all alike."""
+    samples = [{name: measure() for name, measure in contenders.items()} for _ in range(warm_ups + rounds)][warm_ups:]
     return {name: statistics.median(sample[name] for sample in samples) for name in contenders}
 
 

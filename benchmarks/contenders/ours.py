@@ -41,13 +41,11 @@ with cluster.keep_warm(), cluster.Cluster({"worker": 2}, **json.loads(sys.argv[1
         clusters[0].stop()
         return seconds
 
-    traced = client.function(chain)
     serve(
         {
             "op": lambda: median_of(500, lambda _: client.op("MatMul", matrix, matrix).numpy()),
             "transfer": transfer,
             "one_by_one": one_by_one,
-            "chain": lambda: median_of(20, lambda _: traced(matrix).numpy()),
             "first_call": lambda: median_of(1, lambda _: client.function(chain)(matrix).numpy()),
             "restart": lambda: median_of(1, restart),
             "fresh": fresh,

@@ -88,7 +88,6 @@ serve(
         "op": op,
         "transfer": transfer,
         "one_by_one": one_by_one,
-        "chain": one_by_one,
         "first_call": lambda: median_of(1, lambda _: tf.function(lambda x: chain(x), autograph=False)(matrix).numpy()),
         "restart": lambda: median_of(1, restart),
         "fresh": lambda: median_of(1, fresh),

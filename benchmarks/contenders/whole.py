@@ -1,8 +1,5 @@
 """Whole programs that start four worker processes, multiply a matrix on each, and stop."""
 
-import json
-import os
-import subprocess
 import sys
 
 MATRIX, SQUARE = [[1.0, 2.0], [3.0, 4.0]], [[7, 10], [15, 22]]
@@ -58,16 +55,6 @@ def with_ray():
     return results
 
 
-def plain_processes(script):
-    """Not a matrix but a script, with a TF_CONFIG written by hand."""
-    import portpicker
-
-    cluster = {"worker": [f"127.0.0.1:{portpicker.pick_unused_port()}" for _ in range(4)]}
-    configs = [json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}}) for index in range(4)]
-    processes = [subprocess.Popen([sys.executable, script], env=os.environ | {"TF_CONFIG": text}) for text in configs]
-    sys.exit(max(abs(process.wait()) for process in processes))
-
-
 if __name__ == "__main__":
     ways = {"tfcluster": with_tfcluster, "tensorflow": with_tensorflow, "distributed": with_dask, "ray": with_ray}
-    assert (ways[sys.argv[1]]() if sys.argv[1] in ways else plain_processes(sys.argv[1])) == [SQUARE] * 4
+    assert ways[sys.argv[1]]() == [SQUARE] * 4

@@ -131,9 +131,11 @@ class Lab(contextlib.ExitStack):
         (folder / "known_hosts").write_text("alpha,beta " + (folder / "host_key.pub").read_text())
         (folder / "sshd_config").write_text(
             f"HostKey {folder}/host_key\nAuthorizedKeysFile {folder}/user_key.pub\nPidFile none\n"
-            "StrictModes no\nUsePAM no\nPasswordAuthentication no\n"
+            "StrictModes no\nUsePAM no\nPasswordAuthentication no\nAcceptEnv TF_ENABLE_ONEDNN_OPTS\n"
         )
-        (folder / "ssh_config").write_text(f"IdentityFile {folder}/user_key\nUserKnownHostsFile {folder}/known_hosts\n")
+        (folder / "ssh_config").write_text(
+            f"IdentityFile {folder}/user_key\nUserKnownHostsFile {folder}/known_hosts\nSendEnv TF_ENABLE_ONEDNN_OPTS\n"
+        )
         for name, address in HOSTS.items():
             self.daemon(name, "/usr/sbin/sshd", "-D", "-e", "-f", folder / "sshd_config")
             await_port(address, 22)
