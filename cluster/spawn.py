@@ -19,11 +19,18 @@ _BOOTSTRAP = (
 
 
 def allocator_settings(env: Mapping[str, str]) -> dict[str, str]:
-    """For our own processes. Page faults dominate a server's start and its transfers, and this halves both."""
-    arenas = max(1, len(os.sched_getaffinity(0)) // 2)
-    # The user's own tunables come last, and so win.
-    tunables = (f"glibc.malloc.hugetlb=1:glibc.malloc.arena_max={arenas}", env.get("GLIBC_TUNABLES"))
-    return {"GLIBC_TUNABLES": ":".join(filter(None, tunables))}
+    """For the processes that we start. Page faults dominate a server's start, its transfers and a training step."""
+    ours = {
+        "hugetlb": 1,
+        "arena_max": max(1, len(os.sched_getaffinity(0)) // 2),
+        # Freed buffers are used again. With higher limits, holes in the heap raised the peak by a quarter.
+        "mmap_threshold": 32 * 2**20,
+        "trim_threshold": 128 * 2**20,
+    }
+    # The user's own win: tunables by coming last, and variables such as MALLOC_ARENA_MAX by having no rival.
+    taken = {name.removeprefix("MALLOC_").rstrip("_").lower() for name in env if name.startswith("MALLOC_")}
+    tunables = [f"glibc.malloc.{name}={value}" for name, value in ours.items() if name not in taken]
+    return {"GLIBC_TUNABLES": ":".join(filter(None, [*tunables, env.get("GLIBC_TUNABLES")]))}
 
 
 class StderrFile:

@@ -12,7 +12,7 @@ from cluster.hosts.host import Loading, TaskSpec
 from cluster.hosts.site import sitecustomize
 from cluster.native.settings import server_variables
 from cluster.network.guard.port_filter import GUARD_VARIABLE
-from cluster.spawn import allocator_settings, helper_command
+from cluster.spawn import helper_command
 from cluster.topology.names import TaskName
 
 # By default TensorFlow waits for a dead peer for ever.
@@ -25,7 +25,6 @@ def for_loading(loading: Loading) -> dict[str, str]:
     env = {**inherited, "CUDA_VISIBLE_DEVICES": "", **loading.job_env, **loading.launch_env}
     if loading.preload == "library":
         env.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
-        env |= allocator_settings(env)
     return env
 
 

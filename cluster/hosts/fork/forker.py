@@ -17,7 +17,7 @@ from cluster.hosts.host import Loading, Notice, Notify, describe_exit
 from cluster.hosts.shell import working_folder
 from cluster.hosts.work.kind import Preload
 from cluster.installation import tensorflow_directory
-from cluster.spawn import Helper, helper_command
+from cluster.spawn import Helper, allocator_settings, helper_command
 
 _logger = logging.getLogger(__name__)
 # Variables that may be read while Python or TensorFlow loads, so a fork server is of no use if they differ.
@@ -36,6 +36,8 @@ class Forker:
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._channel.settimeout(None)
         self._channel.send(preload.encode())
+        # Tasks inherit the allocator but not its variable, so what they start in turn is left alone.
+        env = {**env, **allocator_settings(env)}
         self._helper = Helper(helper_command("cluster.hosts.fork.server"), theirs, env, folder)
         _logger.info("the fork server %d is loading: %s", self._helper.process.pid, preload)
         self._listeners: dict[int, Notify] = {}

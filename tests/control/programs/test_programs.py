@@ -203,3 +203,16 @@ def test_many_commands_that_end_at_once_all_start(start):
     cluster = start({"worker": 16})
     for _ in range(25):
         assert len(cluster.launch("true", fork=False).wait()) == 16
+
+
+def test_the_allocator_is_tuned_but_the_users_settings_win_and_children_get_none(tmp_path):
+    source = """
+        import os
+        'TF_CPP_MIN_LOG_LEVEL'
+        print(os.environ["GLIBC_TUNABLES"])
+        print(*(name for name in open("/proc/self/environ").read().replace("\\0", ":").split(":") if "glibc.malloc" in name))
+    """
+    settings = ["-e", "GLIBC_TUNABLES=glibc.malloc.hugetlb=0", "-e", "MALLOC_ARENA_MAX=7"]
+    inherited, in_force = cli("launch", "-j", "a=1", *settings, write(tmp_path / "x.py", source)).stdout.splitlines()
+    assert inherited == "[a:0] glibc.malloc.hugetlb=0"
+    assert "trim_threshold" in in_force and "arena_max" not in in_force and in_force.endswith("hugetlb=0")
