@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
 from typing import Any
 
 import numpy as np
@@ -99,6 +100,26 @@ def from_array(context: int, array: Array, dtype: DType) -> Handle:
     if dtype.is_plain and array.nbytes <= _LIGHT_BYTES:
         return ArrayHandle(context, array, dtype)
     return Handle(_copy_in(context, array, dtype))
+
+
+_lent: dict[int, Array] = {}
+_loans = itertools.count(1)
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)  # type: ignore[untyped-decorator]
+def _end_loan(_data: int, _size: int, loan: int, lent: dict[int, Array] = _lent) -> None:
+    del lent[loan]
+
+
+def lend_array(context: int, array: Array, dtype: DType) -> Handle:
+    """A handle over the memory of a contiguous array. It can only be sent: a kernel may need it to be aligned."""
+    _lent[loan := next(_loans)] = array
+    sizes = (ctypes.c_int64 * array.ndim)(*array.shape)
+    return Handle(
+        api.TFE_NewTensorHandleFromDeviceMemory(
+            context, b"CPU:0", dtype, sizes, array.ndim, array.ctypes.data, array.nbytes, _end_loan, loan
+        )
+    )
 
 
 def _copy_in(context: int, array: Array, dtype: DType) -> int:

@@ -103,6 +103,7 @@ _SIGNATURES = {
     "TFE_Execute": "v:ppp!",
     "TFE_AllocateHostTensor": "p:pipi!",
     "TFE_NewTensorHandleFromTensor": "p:pp!",
+    "TFE_NewTensorHandleFromDeviceMemory": "p:psipipzpp!",
     "TFE_CreatePackedTensorHandle": "p:ppp!",
     "TFE_DeleteTensorHandle": "v:p",
     "TFE_TensorHandleNumDims": "i:p!",

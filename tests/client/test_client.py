@@ -1,5 +1,6 @@
 import pickle
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -423,3 +424,18 @@ def test_tensors_never_change(client, task, op_type, changed):
         for tensor in (client.tensor([1.0, 2.0], task), variable.read()):
             assert call(tensor).numpy().tolist() == [changed, 2]
             assert tensor.numpy().tolist() == tensor.numpy().tolist() == variable.numpy().tolist() == [1, 2]
+
+
+def test_a_large_upload_is_a_copy_and_lets_go_of_its_array(start, asynchronous):
+    cluster = start({"worker": 1})
+    client = cluster.connect(asynchronous=asynchronous)
+    # Not aligned, and in other orders than TensorFlow's.
+    block = np.arange(10**6 + 1, dtype=np.int32)[1:].reshape(1000, 1000)
+    for array in (block, block.T, block[::2], block.astype(">i4")):
+        wanted, tensor = array.copy(), client.tensor(array, "worker:0")
+        array += 1
+        assert np.array_equal(client.op("Neg", tensor).numpy(), -wanted)
+    alive = weakref.ref(array := np.ones(10**6))
+    client.tensor(array, "worker:0").wait()
+    del array
+    assert eventually(lambda: alive() is None, 5)

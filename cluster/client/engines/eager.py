@@ -15,6 +15,7 @@ from cluster.client.engines.variable_creation import create_or_open
 from cluster.client.functions.graph import FunctionGraph
 from cluster.client.functions.registry import FunctionRegistry
 from cluster.client.session.session import Session
+from cluster.client.transport.route import INLINE_BYTES
 from cluster.client.transport.transfer import check_size
 from cluster.client.transport.value import Value
 from cluster.client.values.arguments import Inputs, Literal, Operand, flatten, place
@@ -22,7 +23,7 @@ from cluster.client.values.node import Node, Result
 from cluster.errors import CallError, Code, RemoteError
 from cluster.forks import Runtime
 from cluster.native.dtypes import Array, DType
-from cluster.native.handles import Handle, from_array
+from cluster.native.handles import Handle, from_array, lend_array
 from cluster.native.ops import BoundOp, effects
 from cluster.native.shapes import Spec
 from cluster.topology.definitions import private_container
@@ -42,9 +43,13 @@ class Eager:
         session.before_leaving = lambda: functions.sweep(everything=True)
 
     def constant(self, literal: Literal, device: Device | None) -> Node:
-        if device and device.task != self.name:
-            check_size(literal.array.nbytes, "The value")
-        local = self._own(literal)
+        is_upload, array = bool(device and device.task != self.name), literal.array
+        if is_upload:
+            check_size(array.nbytes, "The value")
+        # While its owner waits, nothing changes the array, so the task can pull it from where it is.
+        is_pulled = is_upload and literal.element_type.is_plain and array.nbytes > INLINE_BYTES
+        may_lend = is_pulled and array.flags.c_contiguous and not self.session.options.asynchronous
+        local = self._own(literal, lend_array if may_lend else from_array)
         return self.copy(local, device) if device else local
 
     def copy(self, node: Node, device: Device) -> Node:
@@ -177,12 +182,12 @@ class Eager:
     def all_or_nothing(self) -> AbstractContextManager[None]:
         return self.session.all_or_nothing()
 
-    def _own(self, operand: Operand) -> Result:
+    def _own(self, operand: Operand, hold: Callable[[int, Array, DType], Handle] = from_array) -> Result:
         """The operand as a tensor of this session. A literal is copied now, so later changes to it do not count."""
         session = self.session
         if isinstance(operand, Literal):
             Runtime.check()
-            handle = from_array(self._context.pointer, *operand)
+            handle = hold(self._context.pointer, *operand)
             value = Value(handle, operand.element_type, operand.array.shape, session.home, session.life)
             return Result.of(session, value)
         if not isinstance(operand, Result):
