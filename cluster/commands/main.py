@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import importlib
 import logging
 import os
@@ -23,6 +24,7 @@ FAILED, BAD_INPUT, COULD_NOT_START = 1, 2, 3
 # As a shell reports a command that a signal ended.
 _SIGNALLED = 128
 _REPEAT_SECONDS = 0.05
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 # Each module loads only when one of its commands is used.
 _SECTIONS = {
     "Scenarios": {"run": "scenarios", "check": "scenarios", "chaos": "scenarios", "schema": "scenarios"},
@@ -152,6 +154,8 @@ def _run() -> int:
 def main() -> NoReturn:
     # This process does no linear algebra, and NumPy's threads would spin while TensorFlow loads.
     os.putenv("OPENBLAS_NUM_THREADS", "1")
+    # Most of a short command is imports, which make no garbage.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     status = _run()
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:

@@ -11,7 +11,7 @@ import time
 
 from cluster.network.plan import TLS_NAME, Identity
 
-BUFFER_BYTES = 2**18
+BUFFER_BYTES = 2**19
 _HANDSHAKE_SECONDS = 10.0
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import threading
+import time
 from collections.abc import Callable, Mapping
 
 from cluster.control import logs
@@ -18,14 +19,16 @@ from cluster.topology.names import TaskName
 
 # Each look costs CPU time that the programs could use, so the looks slow down while there are no new lines.
 _QUICK_SECONDS, _SLOW_SECONDS = 0.03, 0.2
+_START_SECONDS = 2.0
 
 
 class Printer:
-    """Reads the files in `logs`. Output that cannot be written sets `error`, and stops the launch."""
+    """Output that cannot be written sets `error`, and stops the launch."""
 
     def __init__(self, output: Output | None, control: Requests) -> None:
         self.error: Exception | None = None
-        self.logs: Mapping[TaskName, tuple[str, ...]] = {}
+        self._logs: Mapping[TaskName, tuple[str, ...]] = {}
+        self._followed_at = 0.0
         self._output = output
         self._control = control
         self._remarks = collections.deque[str]()
@@ -35,6 +38,9 @@ class Printer:
 
     def start(self, order: Callable[[Order], None]) -> None:
         threading.Thread(target=self._print, args=(order,), name="tfcluster-output", daemon=True).start()
+
+    def follow(self, files: Mapping[TaskName, tuple[str, ...]]) -> None:
+        self._logs, self._followed_at = files, time.monotonic()
 
     def hear(self, event: Event) -> None:
         """Only queues it: the owner's lock may be held, and a slow reader must not hold that."""
@@ -63,6 +69,8 @@ class Printer:
             for text in remarks:
                 assert screen
                 screen.remark(text)
+            # Lives that have yet to say their first word are about to.
+            is_busy |= time.monotonic() - self._followed_at < _START_SECONDS
             pause = _QUICK_SECONDS if is_busy else min(2 * pause, _SLOW_SECONDS)
             self._is_last_round.wait(pause)
         self._reader.close()
@@ -71,7 +79,7 @@ class Printer:
     def _print_round(self, output: Output, debugging: Debugging | None, is_last_round: bool) -> bool:
         """Returns whether more is to be expected soon."""
         tasks, has_printed = self._control.state().tasks, False
-        for name, files in self.logs.items():
+        for name, files in self._logs.items():
             # Other tasks' lines wait, or they would break into what is being typed.
             if debugging and debugging.is_at_prompt and not is_last_round:
                 break
@@ -87,7 +95,7 @@ class Printer:
         return has_printed or bool(debugging and debugging.is_under_way)
 
     def _progress_bars(self) -> dict[tuple[str, bool], str]:
-        paths = ((name, path) for name, files in self.logs.items() for path in files[-2:])
+        paths = ((name, path) for name, files in self._logs.items() for path in files[-2:])
         return {
             (name, path.endswith(logs.STDOUT_SUFFIX)): bar
             for name, path in paths

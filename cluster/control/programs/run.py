@@ -108,7 +108,8 @@ class Run:
             self._relay.close()
 
     def _hear(self, standing: Standing) -> None:
-        self._standing, self._printer.logs = standing, standing.logs
+        self._standing = standing
+        self._printer.follow(standing.logs)
         if not standing.is_finished:
             return
         try:
