@@ -1,10 +1,12 @@
 """Loads TensorFlow's C library and gives each function its signature."""
 
+import builtins
 import contextlib
 import ctypes
 import functools
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +14,7 @@ from cluster.errors import Code, StartError
 from cluster.installation import tensorflow_directory
 
 _LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
+_HEAD_START_SECONDS = 0.005
 # TensorFlow 2.18 to 2.21 do not read the variable.
 _SET_LOG_LEVEL = [
     f"_ZN4absl12lts_{date}14SetMinLogLevelENS0_18LogSeverityAtLeastE" for date in (20230802, 20250127, 20250814)
@@ -84,6 +87,7 @@ _SIGNATURES = {
     "TFE_GetContextId": "z:p",
     "TFE_ContextCheckAlive": "b:ps!",
     "TFE_ContextListDevices": "p:p!",
+    "TFE_ContextAddFunction": "v:pp!",
     "TFE_ContextAddFunctionDef": "v:psz!",
     "TFE_ContextRemoveFunction": "v:ps!",
     "TFE_ContextSetExecutorForThread": "v:pp",
@@ -253,10 +257,24 @@ def import_tensorflow() -> None:
 
     # The value that TensorFlow's own import sets before it loads the library.
     os.environ.setdefault(_LOG_LEVEL, "1")
-    # ml_dtypes computes for longer than the library takes to load, and needs only a head start at the loader.
-    loader = threading.Timer(0.02, warm_up)
-    loader.start()
-    import ml_dtypes  # noqa: F401
+    loader, plain_import = threading.Thread(target=warm_up), builtins.__import__
 
-    loader.join()
+    def import_and_start_loading(name: str, *arguments: Any, **keywords: Any) -> Any:
+        """ml_dtypes computes for longer than the library takes to load, with the GIL held and the loader free.
+
+        Its import of NumPy's C API is the one moment at which that has begun and Python still runs.
+        """
+        if name.endswith("._multiarray_umath") and not loader.ident:
+            loader.start()
+            time.sleep(_HEAD_START_SECONDS)
+        return plain_import(name, *arguments, **keywords)
+
+    builtins.__import__ = import_and_start_loading
+    try:
+        import ml_dtypes  # noqa: F401
+    finally:
+        builtins.__import__ = plain_import
+    if loader.ident:
+        loader.join()
+    warm_up()
     __import__("tensorflow")

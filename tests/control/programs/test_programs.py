@@ -216,3 +216,18 @@ def test_the_allocator_is_tuned_but_the_users_settings_win_and_children_get_none
     inherited, in_force = cli("launch", "-j", "a=1", *settings, write(tmp_path / "x.py", source)).stdout.splitlines()
     assert inherited == "[a:0] glibc.malloc.hugetlb=0"
     assert "trim_threshold" in in_force and "arena_max" not in in_force and in_force.endswith("hugetlb=0")
+
+
+def test_what_a_program_leaves_open_is_flushed_at_its_exit(tmp_path):
+    source = """
+        import tensorflow as tf
+        class Last:
+            def __del__(self, say=print): say("finalized")
+        last, file = Last(), open("left-open", "w")
+        file.write("kept")
+        tf.summary.create_file_writer("summaries", max_queue=100).set_as_default()
+        tf.summary.write("the_last_loss", 1.0, step=1)
+    """
+    assert cli("launch", "-j", "a=1", write(tmp_path / "x.py", source), cwd=tmp_path).stdout == "[a:0] finalized\n"
+    assert (tmp_path / "left-open").read_text() == "kept"
+    assert b"the_last_loss" in next((tmp_path / "summaries").iterdir()).read_bytes()
