@@ -20,7 +20,7 @@ from cluster.client.variable import Variable, spec_of
 from cluster.errors import CallError, Code
 from cluster.native.dtypes import DType, to_array
 from cluster.native.ops import attr_to_python
-from cluster.topology.names import Device
+from cluster.topology.names import Device, TaskLike
 
 _TRACES_KEPT = 64
 
@@ -57,7 +57,8 @@ class Function:
     def __get__(self, instance: object, _owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
 
-    def on(self, task: object) -> Callable[..., Any]:
+    def on(self, task: TaskLike) -> Callable[..., Any]:
+        """A callable that has the task run the function. Ops that name no task then run there."""
         return functools.partial(self._call, Device.parse(task))
 
     def concrete(self, *arguments: Any, **keywords: Any) -> LoadedFunction:
@@ -167,6 +168,8 @@ def _describe(argument: Any, tensors: list[Operand]) -> Iterator[Any]:
 
 
 class LoadedFunction(Function):
+    """One graph, from `Client.load_function` or `Function.concrete`."""
+
     def __init__(self, dispatcher: Dispatcher, graph: FunctionGraph, extra_inputs: Sequence[Operand] = ()) -> None:
         super().__init__(
             dispatcher, graph.name, {name: attr_to_python(value) for name, value in graph.main.attr.items()}
@@ -182,6 +185,7 @@ class LoadedFunction(Function):
 
     @property
     def function_def(self) -> protos.Proto:
+        """A copy of its FunctionDef proto."""
         return protos.parse("FunctionDef", self._graph.main.SerializeToString())
 
     def _bind(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[_Concrete, list[Operand]]:

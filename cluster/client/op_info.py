@@ -41,6 +41,7 @@ class OpInfo:
 
 
 def op_info(op_type: str) -> OpInfo:
+    """What TensorFlow knows of an op such as "MatMul": its inputs, outputs and attributes. It needs no cluster."""
     definition = op_def(op_type)
     return OpInfo(
         op_type,

@@ -11,17 +11,19 @@ from cluster.client.values.node import node_of
 from cluster.client.variable import Variable
 from cluster.errors import CallError, unknown
 from cluster.native.shapes import Shape
-from cluster.topology.names import TaskName
+from cluster.topology.names import TaskLike, TaskName
 
 _REDUCERS = {"sum": "AddV2", "mean": "AddV2", "product": "Mul", "min": "Minimum", "max": "Maximum"}
 
 
 class _Client(Protocol):
-    def tensor(self, value: Any, task: object = None, dtype: Any = None) -> Tensor: ...
+    def tensor(self, value: Any, task: TaskLike | None = None, dtype: Any = None) -> Tensor: ...
 
-    def variable(self, value: Any, task: object = None, dtype: Any = None) -> Variable: ...
+    def variable(self, value: Any, task: TaskLike | None = None, dtype: Any = None) -> Variable: ...
 
-    def op(self, op_type: str, /, *inputs: Any, task: object = None, attrs: Mapping[str, Any] | None = None) -> Any: ...
+    def op(
+        self, op_type: str, /, *inputs: Any, task: TaskLike | None = None, attrs: Mapping[str, Any] | None = None
+    ) -> Any: ...
 
     def function(self, body: Callable[..., Any], /) -> Any: ...
 
@@ -46,6 +48,7 @@ class ParallelTensor:
         return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True))
 
     def numpy(self) -> list[Any]:
+        """Fetch each part's value."""
         return [part.numpy() for part in self.parts]
 
     def __repr__(self) -> str:
@@ -68,13 +71,16 @@ class ParallelDevice:
         return packed
 
     def unpack(self, tensor: ParallelTensor) -> list[Tensor]:
+        """The tensor on each task, in order."""
         return [self._client.tensor(part) for part in tensor.parts]
 
     def variable(self, value: Any, dtype: Any = None) -> ParallelTensor:
+        """A variable on each task, from one value or from a packed one."""
         made: ParallelTensor = self.run(lambda task, part: self._client.variable(part, task, dtype), value)
         return made
 
     def op(self, op_type: str, /, *inputs: Any, attrs: Mapping[str, Any] | None = None) -> Any:
+        """Run an op on each task, with that task's part of each packed input."""
         return self.run(lambda task, *parts: self._client.op(op_type, *parts, task=task, attrs=attrs), *inputs)
 
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:

@@ -78,7 +78,7 @@ class Function(ValueStep, frozen=True):
         def body(*arguments: Any) -> list[Any]:
             if len(arguments) != len(self.inputs):
                 raise CallError(f"{self.name} takes {len(self.inputs)} inputs; got {len(arguments)}")
-            given = [item if isinstance(item, tensor.Fetchable) else client.tensor(item) for item in arguments]
+            given = [item if isinstance(item, tensor.ArrayLike) else client.tensor(item) for item in arguments]
             inner = stage.scope(captured | dict(zip(self.inputs, given, strict=True)))
             # An error here is reported at the definition, although it shows only at a call.
             with within(FROM_ROOT, *here, "function"):

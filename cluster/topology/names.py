@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Collection, Iterable
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple, Protocol
 
 from cluster.errors import ConfigError, unknown
 
@@ -40,6 +40,17 @@ class TaskName(str):
     @property
     def path(self) -> str:
         return f"/job:{self.job}/replica:0/task:{self.number}"
+
+
+class Named(Protocol):
+    @property
+    def name(self) -> TaskName: ...
+
+
+# What users may pass for a task: "worker:0", TensorFlow's name for it or for one of its devices, or its handle.
+TaskLike = str | Named
+# And for several: a job's name too, or a list.
+TasksLike = TaskLike | Sequence[TaskLike]
 
 
 class TaskGroup(tuple[TaskName, ...]):

@@ -1,7 +1,9 @@
 """The settings of the calls that one thread makes."""
 
+import contextlib
 import threading
 import time
+from collections.abc import Iterator
 
 from cluster.client.calls.scheduler import Call
 
@@ -23,6 +25,14 @@ class Options(threading.local):
 
     def __exit__(self, *_: object) -> None:
         self._depth -= 1
+
+    @contextlib.contextmanager
+    def changed(self, timeout: float | None, asynchronous: bool = False) -> Iterator[None]:
+        before, self.timeout, self.asynchronous = (self.timeout, self.asynchronous), timeout, asynchronous
+        try:
+            yield
+        finally:
+            self.timeout, self.asynchronous = before
 
     @property
     def time_left(self) -> float | None:

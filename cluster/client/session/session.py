@@ -244,6 +244,13 @@ class Session:
         is_there = self.view.state().is_untouched(value.device.task, value.life)
         return courier.take_preview(value.handle) if is_there else None
 
+    def is_quiet(self, value: Value) -> bool:
+        """Whether fetching it now would meet no fault, wait for no other call, and raise no earlier call's error."""
+        if self.is_closed or Runtime.is_inherited or self._unseen or self.scheduler.unsettled:
+            return False
+        state = self.view.state()
+        return not state.faults and (value.life == self.life or state.is_untouched(value.device.task, value.life))
+
     def router(self, call: Call) -> Router:
         return Router(self.connection, self.view.state(), call.lives)
 

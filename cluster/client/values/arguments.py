@@ -105,6 +105,8 @@ def place(op: BoundOp, operands: Sequence[Operand], wanted: Device | None, clien
             if wanted and wanted.task != home.task:
                 raise CallError(f"{op.type} cannot run on {wanted.task}: its resource lives on {home.task}")
             return home
-    if wanted:
-        return wanted
+    return wanted or first_remote_home(tensors, client)
+
+
+def first_remote_home(tensors: Sequence[Node], client: TaskName) -> Device | None:
     return next((home for t in tensors if (home := t.parts[0].placement) and home.task != client), None)

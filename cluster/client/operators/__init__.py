@@ -1,0 +1,1 @@
+"""Python's operators and indexing, as TensorFlow ops that give what NumPy gives."""
