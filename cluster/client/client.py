@@ -28,7 +28,7 @@ from cluster.errors import CallError, Code, ConfigError, RemoteError
 from cluster.forks import Runtime
 from cluster.native.dtypes import DType, to_array
 from cluster.topology.fields import Duration
-from cluster.topology.names import Device, TaskName, known_group
+from cluster.topology.names import Device, TaskLike, TaskName, TasksLike, known_group
 from cluster.topology.state import State
 
 
@@ -52,6 +52,11 @@ class _Wishes(NamedTuple):
 
 class Client:
     """Made by `Cluster.connect`. It follows changes to the cluster, and is safe to share between threads.
+
+        x = client.tensor([3.0, 1.0], "worker:0")
+        v = client.variable([0.0, 0.0], "ps:0")
+        v.assign_add(x * 2)
+        assert client.op("Sum", v, 0).numpy() == 8
 
     A call that fails raises RemoteError. One whose arguments cannot work raises CallError, which is both a
     RemoteError and a ConfigError.
@@ -80,19 +85,22 @@ class Client:
 
     @property
     def functions(self) -> list[Function]:
+        """Those of its functions that are still held, and not removed."""
         return [function for function in self._functions.values() if not function.is_removed]
 
-    def tensor(self, value: Any, task: object = None, dtype: Any = None) -> Tensor:
+    def tensor(self, value: Any, task: TaskLike | None = None, dtype: Any = None) -> Tensor:
         """Put a Python value, an array or a DLPack producer on a task, by default on the client."""
         device = None if task is None else Device.parse(task)
         if isinstance(value, Tensor | Variable) and dtype is None:
             with self._dispatcher.options:
                 tensor = value.read() if isinstance(value, Variable) else value
-                return tensor.to(task) if device else tensor
+                return tensor.to(task) if task else tensor
         literal = Literal(*to_array(value, dtype and DType.parse(dtype)))
         return Tensor(self._dispatcher, self._dispatcher.engine.constant(literal, device))
 
-    def variable(self, value: Any, task: object = None, dtype: Any = None, shared_name: str | None = None) -> Variable:
+    def variable(
+        self, value: Any, task: TaskLike | None = None, dtype: Any = None, shared_name: str | None = None
+    ) -> Variable:
         """A variable that is initialised when this returns.
 
         All clients that use one `shared_name` on a task get one variable: the first sets its value. With None for
@@ -114,13 +122,16 @@ class Client:
         op_type: str,
         /,
         *inputs: Any,
-        task: object = None,
+        task: TaskLike | None = None,
         attrs: Mapping[str, Any] | None = None,
         name: str | None = None,
     ) -> Tensor | Any:
         """Run any registered op. Returns a tensor, a tuple or None, as the op has one, several or no outputs.
 
         Without `task` it runs where its first remote input lives. `name` names its node in a traced function.
+
+            values, indices = client.op("TopKV2", [3.0, 1.0, 2.0], 2, task="worker:1")
+            assert indices.numpy().tolist() == [0, 2]
         """
         device = None if task is None else Device.parse(task)
         # Nodes let the usual call, which has only tensors, skip all conversion.
@@ -151,7 +162,16 @@ class Client:
     ) -> Callable[[Callable[..., Any]], Function]: ...
 
     def function(self, body: Callable[..., Any] | None = None, /, attributes: Mapping[str, Any] | None = None) -> Any:
-        """A decorator: the ops that `body` runs, each with its task, become one FunctionDef."""
+        """A decorator: the ops that `body` runs, each with its task, become one FunctionDef.
+
+        It is traced once for each set of argument types, shapes and tasks:
+
+            @client.function
+            def norm(x):
+                return (x @ x).to("worker:1") ** 0.5
+
+            assert norm(client.tensor([3.0, 4.0], "worker:0")).numpy() == 5
+        """
         if body is None:
             return functools.partial(self.function, attributes=attributes)
         return self._remember(TracedFunction(self._dispatcher, body, attributes or {}))
@@ -174,11 +194,11 @@ class Client:
             return Variable(self._dispatcher, packed, spec_of(parts[0]))
         return Tensor(self._dispatcher, packed)
 
-    def parallel(self, tasks: object) -> ParallelDevice:
+    def parallel(self, tasks: TasksLike) -> ParallelDevice:
         """A device that runs each op on all of `tasks` (a list, or a job's name) at once."""
         return ParallelDevice(self, known_group(tasks, self._dispatcher.base.known_tasks()), self._dispatcher.options)
 
-    def is_alive(self, task: object) -> bool:
+    def is_alive(self, task: TaskLike) -> bool:
         """Whether the task answers this client now."""
         name, session = TaskName.parse(task), self._session
         session.check_known(name)
@@ -210,13 +230,9 @@ class Client:
     ) -> Iterator[None]:
         """Other settings for the calls that this thread makes inside the block."""
         options = self._dispatcher.options
-        before = options.timeout, options.asynchronous
-        options.timeout = before[0] if timeout is ... else _seconds(timeout)
-        options.asynchronous = before[1] if asynchronous is None else asynchronous
-        try:
+        seconds = options.timeout if timeout is ... else _seconds(timeout)
+        with options.changed(seconds, options.asynchronous if asynchronous is None else asynchronous):
             yield
-        finally:
-            options.timeout, options.asynchronous = before
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
@@ -224,13 +240,14 @@ class Client:
         with self.options(asynchronous=True), self._dispatcher.base.all_or_nothing():
             yield
 
-    def switch(self, cluster: Joinable, name: object = None) -> None:
+    def switch(self, cluster: Joinable, name: str | None = None) -> None:
         """Move to another cluster. Functions come along; tensors and variables are lost."""
         Runtime.check()
         self.close()
         if name is not None:
             self._wishes = self._wishes._replace(name=TaskName.parse(name))
         self._dispatcher.base = _join(cluster, self._wishes, self._dispatcher.options, None, {})
+        self._dispatcher.cluster = cluster
 
     def close(self) -> None:
         """Finish asynchronous work, then let go of the cluster. Stopping a cluster closes its clients."""
@@ -265,7 +282,7 @@ def connect(
 ) -> Client:
     options = Options(_seconds(timeout), asynchronous)
     wishes = _Wishes(None if name is None else TaskName.parse(name), explicit_placement)
-    return Client(Dispatcher(_join(cluster, wishes, options, tasks, device_filters), options), wishes)
+    return Client(Dispatcher(_join(cluster, wishes, options, tasks, device_filters), options, cluster), wishes)
 
 
 def rehearse(name: TaskName, tasks: Callable[[], Collection[TaskName]]) -> Client:

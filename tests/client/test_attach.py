@@ -1,5 +1,6 @@
 import sys
 
+import pytest
 from support import python, run, write
 
 
@@ -67,3 +68,90 @@ def test_a_graph_mode_session_runs_on_a_task(start):
             print(session.run(tf.random.uniform([], 7, 8, "int32")))
     """
     assert python(source, "grpc://" + start({"worker": 2}).addresses["worker"][0]).stdout == "7\n"
+
+
+def test_what_was_a_dead_end_works_or_says_what_to_do():
+    source = """
+        import json, os, pytest, tensorflow as tf
+        from cluster import CallError, Cluster
+
+        scalar = [tf.TensorSpec([])]
+        double = tf.function(lambda x: tf.cond(x > 0, lambda: x * 2, lambda: x), input_signature=scalar, autograph=False)
+        double(1.0)
+        callbacks = [
+            tf.function(lambda x: wrap(lambda y: y + y, [x], tf.float32), input_signature=scalar, autograph=False).get_concrete_function()
+            for wrap in (tf.py_function, tf.numpy_function)
+        ]
+        Cluster({"worker": 2}, name="attached").attach_tensorflow()
+        with Cluster.attach("attached") as c:
+            with tf.device("/job:worker/task:1"):
+                assert "/job:worker" in double(2.0).device and double(2.0) == 4
+                for callback in callbacks:
+                    with pytest.raises(RuntimeError, match="Python callback"):
+                        callback(tf.constant(3.0))
+                assert tf.py_function(lambda y: y + y, [3.0], tf.float32) == tf.numpy_function(lambda y: y + y, [3.0], tf.float32) == 6
+
+            @tf.function(autograph=False)
+            def as_advised(x):
+                with tf.device("/job:worker/task:1"):
+                    return callbacks[0](x * 2)
+
+            assert as_advised(3.0) == 12
+            client = c.connect()
+            for callback in callbacks:
+                with pytest.raises(CallError, match="Python callback"):
+                    client.load_function(callback).on("worker:0")(1.0)
+            os.environ["TF_CONFIG"] = json.dumps(c.tf_config("worker:0"))
+            with pytest.raises(RuntimeError, match="tfcluster launch"):
+                tf.distribute.MultiWorkerMirroredStrategy()
+    """
+    python(source)
+
+
+@pytest.mark.parametrize("network", ["direct", "proxied"])
+@pytest.mark.slow
+def test_ctrl_c_ends_a_call_that_waits_for_a_task(network):
+    source = """
+        import os, random, signal, sys, threading, time, pytest, tensorflow as tf
+        from cluster import Cluster
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        c = Cluster({"worker": 1, "ps": 1}, network=sys.argv[1])
+        c.attach_tensorflow()
+        with tf.device("/job:ps/task:0"):
+            v, held = tf.Variable(2.0), tf.identity([2.0])
+
+        def on_worker(function):
+            with tf.device("/job:worker/task:0"):
+                return function()
+
+        def on_ps(function):
+            with tf.device("/job:ps/task:0/cpu:0"):
+                return function()
+
+        known = tf.function(lambda: on_worker(lambda: v * 1), autograph=False)
+        calls = {
+            "a read": lambda: v.numpy(),
+            "a fetch": lambda: (held + 0).numpy()[0],
+            "a copy": lambda: on_worker(lambda: tf.identity(v)).numpy(),
+            "a function": lambda: known().numpy(),
+            "a function on a healthy task": lambda: on_worker(known).numpy(),
+            "a constant": lambda: on_ps(lambda: tf.constant(2 + random.random() / 10**9, "float64")).numpy().round(),
+            "a new variable": lambda: on_ps(lambda: tf.Variable([2.0])).numpy()[0],
+            "an operator": lambda: on_ps(lambda: held * [1.0]).numpy()[0],
+            "an op on numbers": lambda: on_ps(lambda: tf.add([1], [1])).numpy()[0],
+            "a new function": lambda: tf.function(lambda: v + 0, autograph=False)().numpy(),
+        }
+        faults = [lambda: c.pause("ps:0"), lambda: c.black_hole("ps:0", ["worker", "localhost:0"])]
+        for fault in faults[: 1 if sys.argv[1] == "direct" else 2]:
+            for name, call in calls.items():
+                print(name, flush=True)
+                assert call() == 2
+                with fault(), pytest.raises(KeyboardInterrupt):
+                    began = time.monotonic()
+                    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+                    call()
+                assert time.monotonic() - began < 10
+                assert all(other() == 2 for other in calls.values())
+    """
+    python(source, network)

@@ -22,8 +22,10 @@ class _ThreadTrace(threading.local):
 class Dispatcher:
     """A client shares it with its tensors, variables and functions. `base` changes when it moves to another cluster."""
 
-    def __init__(self, base: BaseEngine, options: Options) -> None:
+    def __init__(self, base: BaseEngine, options: Options, cluster: object = None) -> None:
         self.base = base
+        # Only so that it stays up for as long as any of them is in use.
+        self.cluster = cluster
         self.options = options
         self._trace = _ThreadTrace()
 

@@ -103,6 +103,7 @@ class Eager:
     def call(self, graph: FunctionGraph, operands: Sequence[Operand], wanted: Device | None) -> list[Result]:
         tensors = [self._own(operand) for operand in operands]
         device, session = wanted or self.session.home, self.session
+        graph.check_callbacks(device.task != self.name)
         parts = [self._own(part) for tensor in tensors for part in tensor.parts]
         graph = graph.unpacked(tuple(tuple(part.task for part in tensor.parts) for tensor in tensors), device.task)
 

@@ -85,9 +85,18 @@ class FunctionGraph:
         self.touches = tuple(task for effect, task in placed if effect.stateful)
         self.writes = tuple(task for effect, task in placed if effect.writes)
         self.blocks = any(effect.blocks for effect, _ in placed)
+        self._callbacks = {op for op, _ in kinds} & {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
         self.fault: FunctionFailure | None = None
         self._unpacked: dict[object, FunctionGraph] = {}
         self._faulted: tuple[object, FunctionGraph | None] = (None, None)
+
+    def check_callbacks(self, is_on_a_task: bool) -> None:
+        """A `py_function` is tied to TensorFlow's own context, so it does not even run on the client."""
+        if "EagerPyFunc" in self._callbacks or (self._callbacks and is_on_a_task):
+            raise CallError(
+                f"the function {self.name} has a Python callback (py_function or numpy_function), and tasks run no "
+                "Python. Use TensorFlow's ops instead, call it under attach_tensorflow(), or launch it as a program."
+            )
 
     def keeps_input_on(self, task: TaskName, caller: TaskName) -> bool:
         """Whether an input need not be small enough to send. A trace has checked its own edges."""

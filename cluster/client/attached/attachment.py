@@ -9,12 +9,14 @@ import threading
 from typing import Any
 
 from cluster import protos
+from cluster.client.attached import ctrl_c, dead_ends, gil
 from cluster.client.calls.scheduler import in_background
 from cluster.client.transport.connection import Connection, Settings
 from cluster.client.transport.view import ClusterView
 from cluster.errors import ClusterError, Code, ConfigError, RemoteError
 from cluster.native.context import Context
 from cluster.native.settings import allow_streaming, configure_this_process
+from cluster.network.sockets import sever_calls_to
 from cluster.topology.names import TaskName
 
 # The name that the context has already. Under any other, tensors and variables made earlier would be lost.
@@ -33,6 +35,9 @@ def _adopt(python_context: Any) -> Connection:
     open_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     pointer = open_capsule(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name_of(capsule))
     config = protos.parse("ConfigProto", python_context.config.SerializeToString())
+    gil.release_in_function_calls(capsule, pointer)
+    gil.release_in_conversions(python_context)
+    dead_ends.explain(python_context)
     return Connection(Settings(NAME), Context(pointer), config)
 
 
@@ -41,7 +46,7 @@ class Attachment:
 
     current: Attachment | None = None
 
-    def __init__(self, view: ClusterView) -> None:
+    def __init__(self, view: ClusterView, cluster: object) -> None:
         # TensorFlow is imported first, so that it logs as its user has set it to.
         from tensorflow.python.eager import context
 
@@ -49,6 +54,8 @@ class Attachment:
             raise ConfigError("attach_tensorflow() needs eager execution; call it outside any tf.function or graph")
         configure_this_process()
         self.view = view
+        # Only so that it stays up for as long as TensorFlow is attached to it.
+        self._cluster = cluster
         self._python_context = context.context()
         self._connection = _adopt(self._python_context)
         if Attachment.current:
@@ -57,11 +64,16 @@ class Attachment:
         self._lock = threading.Lock()
         self._published: object = None
         view.admit_client(NAME)
-        self._connection.open(view, None)
         Attachment.current = self
         # On a stream, a function can overtake an earlier write with no error, and a call to a dead task hangs.
         allow_streaming(False)
+        if not self._connection.context.id:
+            # Tasks hear of the functions that ran earlier only if an update brings them in, and not from the start.
+            self._connection.open(view, ())
+            self.follow()
+        self._connection.open(view, None)
         self.follow()
+        ctrl_c.watch(_break_calls)
         threading.Thread(target=self._watch, name="tfcluster-attachment", daemon=True).start()
 
     def follow(self) -> None:
@@ -95,9 +107,21 @@ class Attachment:
                     self.follow()
             version = state.version
 
+    def break_calls(self, everywhere: bool) -> None:
+        """Those to tasks that are in trouble. A healthy task may wait for one of those, and so can be cut off too."""
+        state, members = self.view.state(), self._connection.joined
+        troubled = [task for task, member in members.items() if not state.is_untouched(task, member.life)]
+        if troubled:
+            sever_calls_to([members[task].address for task in (members if everywhere else troubled)])
+
     def close(self) -> None:
         if not self._closed.is_set():
             self._closed.set()
             self._connection.close()
-            Attachment.current = None
+            Attachment.current = self._cluster = None
             allow_streaming(True)
+
+
+def _break_calls(everywhere: bool) -> None:
+    if attachment := Attachment.current:
+        attachment.break_calls(everywhere)

@@ -1,0 +1,1 @@
+"""Ordinary TensorFlow on a cluster, through TensorFlow's own global context."""
