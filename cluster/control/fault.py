@@ -18,6 +18,7 @@ class Fault:
         self._description = str(fault)
 
     def undo(self) -> None:
+        """Take the fault away."""
         self._undo(self.id)
 
     def __enter__(self) -> Self:

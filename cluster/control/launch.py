@@ -42,6 +42,9 @@ def launch(
 ) -> dict[str, Any]:
     """Call a function, or run a script, on every task with its TF_CONFIG. Returns each task's return value.
 
+        ranks = launch(lambda: os.environ["TFCLUSTER_RANK"], {"worker": 2})
+        assert ranks == {"worker:0": "0", "worker:1": "1"}
+
     The options are those of `Cluster.launch` and of `Cluster`. Raises ProgramError, with the traceback of the task
     that failed first.
     """

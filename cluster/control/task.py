@@ -8,8 +8,9 @@ from cluster.topology.state import ClusterState, State, TaskStatus
 
 
 class Task:
-    """Always up to date, whether this process owns the cluster or is attached to it.
+    """One process of a cluster. It is always up to date, also in a process that has attached to the cluster.
 
+    It has a `name` such as "worker:0", an `address`, a `pid`, a `host` (None for this machine), and `is_program`.
     `restart` and `replace` begin another life with a Task of its own, and this one stays dead.
     """
 

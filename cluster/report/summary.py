@@ -22,6 +22,14 @@ def escaped(value: object) -> str:
     return html.escape(printable(str(value)))
 
 
+def html_table(caption: str, heads: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
+    def row(tag: str, cells: Iterable[object]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escaped(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    body = "".join(row("td", cells) for cells in rows)
+    return f"<table><caption>{escaped(caption)}</caption><thead>{row('th', heads)}</thead><tbody>{body}</tbody></table>"
+
+
 def in_units(size: float) -> str:
     unit = min(max(len(str(int(size))) - 1, 0) // 3, 4)
     return f"{size / 1000**unit:.{1 if unit and size < 100 * 1000**unit else 0}f} {['B', 'kB', 'MB', 'GB', 'TB'][unit]}"

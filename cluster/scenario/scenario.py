@@ -157,7 +157,7 @@ class Scenario:
         state = cluster.state if cluster else None
         roster = Roster(state.tasks, state.removed) if state else Roster(self.config.addresses)
         stage = CheckingStage(self.config, self.folder, roster)
-        stage.is_attached = bool(cluster and not cluster._owner)
+        stage.is_attached = bool(cluster and cluster._lifetime.proxy)
         if any(entry.step.needs_client for entry in self.entries):
             stage.connect()
         is_direct = state.is_direct if state else self.config.network is Network.TRUSTED

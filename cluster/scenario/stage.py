@@ -115,7 +115,7 @@ class Stage:
 
     def _new_client(self, **options: Any) -> Client:
         client = self.cluster.connect(asynchronous=self.asynchronous, **options)
-        self.cleanup.callback(lambda: self.session_of(client).close(leave=self.cluster.outlives_clients))
+        self.cleanup.callback(lambda: self.session_of(client).close(leave=self.cluster._lifetime.outlives_clients))
         return client
 
     @staticmethod
@@ -138,8 +138,8 @@ class Stage:
     def new_tripwire(self, folder: str | None = None, speaker: TaskName | None = None) -> Tripwire:
         from cluster.control.programs.tripwire import Tripwire
 
-        assert self.cluster._owner
-        return Tripwire(self.cluster._owner, folder, speaker)
+        assert self.cluster._lifetime.owner
+        return Tripwire(self.cluster._lifetime.owner, folder, speaker)
 
     def after(self, seconds: float, action: Callable[[], object]) -> None:
         """Unless the scenario has ended by then."""

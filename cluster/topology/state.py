@@ -92,6 +92,9 @@ class ClusterState:
         is_running = self.is_alive(name, life) and self.tasks[name].state is State.RUNNING
         return is_running and not any(name in fault.tasks for fault in self.faults.values())
 
+    def faults_on(self, name: TaskName) -> list[str]:
+        return [str(fault) for fault in self.faults.values() if name in fault.tasks]
+
     def is_cut(self, caller: TaskName, callee: TaskName) -> bool:
         return any(fault.cuts(caller, callee) for fault in self.faults.values())
 

@@ -23,7 +23,7 @@ Begin = Callable[[Callable[[Standing], None]], Oversight]
 
 
 class Run:
-    """A program that `Cluster.launch` has started."""
+    """A program that `Cluster.launch` has started. It goes on in the background until you `wait` or `stop`."""
 
     def __init__(
         self,
@@ -31,7 +31,7 @@ class Run:
         control: Requests,
         history: History,
         output: Output | None,
-        on_end: Callable[[Exception | None], None],
+        on_end: Callable[[Exception | None], None] | None,
     ) -> None:
         self._on_end = on_end
         self._standing = Standing()
@@ -112,8 +112,11 @@ class Run:
         self._printer.follow(standing.logs)
         if not standing.is_finished:
             return
+        # It keeps its cluster from being dropped, until the output is through.
+        on_end, self._on_end = self._on_end, None
         try:
-            self._on_end(standing.error)
+            if on_end:
+                on_end(standing.error)
         except ClusterError as error:
             self._standing = standing._replace(error=standing.error or error)
         finally:

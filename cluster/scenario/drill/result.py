@@ -28,6 +28,7 @@ class DrillRun:
 
     @property
     def ok(self) -> bool:
+        """Whether it recovered with the same result."""
         return self.verdict is Verdict.RECOVERED
 
     def __str__(self) -> str:
@@ -54,6 +55,7 @@ class DrillResult:
 
     @property
     def ok(self) -> bool:
+        """Whether every run recovered."""
         return not self.problem and all(run.ok for run in self.runs)
 
     def __bool__(self) -> bool:
@@ -61,6 +63,7 @@ class DrillResult:
 
     @property
     def conclusion(self) -> str:
+        """The lines with which the command ends."""
         recovered = sum(run.ok for run in self.runs)
         lines = [f"{recovered} of {len(self.runs)} runs recovered, in {self.seconds:.1f} s, with seed {self.seed}."]
         lines = [*lines[: len(self.runs)], *filter(None, [self.problem])]
