@@ -4,7 +4,7 @@ import json
 
 from benchmarks.measure import OURS, alternate, contender, rows
 
-SIZES = {"512 KB": (2**19, 100), "48 MB": (48 * 10**6, 5), "300 MB": (300 * 10**6, 1)}
+SIZES = {"512 KB": (2**19, 100), "48 MB": (48 * 10**6, 3), "200 MB": (200 * 10**6, 1)}
 TRANSFERS = ("upload", "download", "copy")
 STOCK = "Stock TensorFlow"
 
@@ -24,7 +24,7 @@ def compare(work, clients, *request, rounds=5):
 def ops_and_transfers():
     with ours() as us, stock() as them, contender("tcp") as tcp:
         both = {OURS: us, STOCK: them}
-        yield from compare("A small op and its fetch", both, "op", rounds=15)
+        yield from compare("A small op and its fetch", both, "op", rounds=9)
         for how in ("synchronous", "asynchronous"):
             yield from compare(f"500 dependent ops, one by one, {how}", both, "one_by_one", how == "asynchronous")
         yield from compare("The same as a function, with its tracing", {OURS: us, "`tf.function`": them}, "first_call")

@@ -31,7 +31,7 @@ def whole_command():
     with tempfile.TemporaryDirectory() as folder:
         peers = {name: command(*WHOLE, module) for name, module in PEERS.items() if importlib.util.find_spec(module)}
         ours = {OURS: command(*TFCLUSTER, "run", scenario_file(folder, 4, 4)), "Python": command(*WHOLE, "tfcluster")}
-        medians = alternate(ours | peers, 5)
+        medians = alternate(ours | peers, 3)
     from_python = medians.pop("Python")
     yield from rows("Start 4 workers, a MatMul on each, stop: `tfcluster run`", medians)
     yield from rows("The same from Python", medians | {OURS: from_python})

@@ -34,12 +34,11 @@ def two_hosts():
 
         run = [*TFCLUSTER, "run", scenario_file(folder, 2, 2), *(f"--host={name}" for name in names)]
         starts = {"encrypted": command(*run), STOCK: timed(start_stock)}
-        yield from encrypted("start, an op, stop", alternate(starts, 3))
+        yield from encrypted("start, an op, stop", alternate(starts, 3, 0))
         with ours(hosts=names) as us, ours(hosts=names, network="trusted") as trusted, stock(OWNER, places) as them:
             for kind in TRANSFERS:
                 clients = {"encrypted": us, STOCK: them} | ({"`network: trusted`": trusted} if kind == "copy" else {})
                 contenders = {name: ask("transfer", kind, *SIZES["48 MB"]) for name, ask in clients.items()}
                 yield from encrypted(f"{kind} 48 MB", alternate(contenders, 5))
-        for model, size in {"wide": 97, "convolutional": 21}.items():
-            work = f"Two hosts, encrypted: a training step, {size} MB"
-            yield next(compare_steps(work, model, places, *(f"--host={name}" for name in names)))
+        work = "Two hosts, encrypted: a step of 32 narrow layers, 36 MB"
+        yield next(compare_steps(work, "deep", places, *(f"--host={name}" for name in names)))

@@ -29,7 +29,7 @@ def launch():
             "warm": command(*TFCLUSTER, "launch", "--cluster", name, script),
             PLAIN: timed(lambda: plain.run([HERE] * 4, script)),
         }
-        medians = alternate(contenders, 5)
+        medians = alternate(contenders, 3)
     warm = medians.pop("warm")
     yield from rows("Mirrored training on 4 workers: `launch`", medians)
     yield from rows("The same with `--cluster`, from the second time", medians | {OURS: warm})
