@@ -9,13 +9,17 @@ QUICK_TESTS := tests/client/test_blocked_ops.py tests/client/test_client.py test
 PRINT_LOWEST := import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
   print(*project["dependencies"], *project["optional-dependencies"]["test"], sep="\n")
 
-.PHONY: demo test test-slow test-keras test-browser test-lowest test-hosts host-packages lint bench
+.PHONY: demo test test-docs test-slow test-keras test-browser test-lowest test-install test-hosts host-packages \
+  chromium lint reference pictures bench
 
 demo: $(VENV)/installed
 	$(BIN)/tfcluster run configs/tour.yaml
 
 test: $(VENV)/installed-dev
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+test-docs: $(VENV)/installed-dev
+	$(BIN)/pytest -q -n 2 -m docs tests/docs
 
 test-slow: $(VENV)/installed-dev
 	$(BIN)/pytest -q -n 2 -m slow
@@ -27,9 +31,14 @@ test-keras: $(VENV)/installed-dev $(VENV)/keras-oldest $(VENV)/keras-newest
 $(VENV)/keras-%: | $(BIN)/python
 	$(BIN)/pip install --quiet --no-deps --target $@ 'keras==$(KERAS_$*)'
 
-test-browser: $(VENV)/installed-dev
-	command -v chromium || { apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install --yes chromium; }
+test-browser: $(VENV)/installed-dev chromium
 	$(BIN)/pytest -q -m browser tests/report
+
+chromium:
+	command -v chromium || { apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install --yes chromium; }
+
+test-install:
+	tools/try_install.sh $(PYTHON)
 
 test-lowest: $(VENV)/lowest/installed
 	$(VENV)/lowest/bin/pytest -q -n 2 --dist loadfile $(QUICK_TESTS)
@@ -56,6 +65,12 @@ lint: $(VENV)/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: $(VENV)/installed
+	$(BIN)/python tools/reference.py
+
+pictures: $(VENV)/installed-dev chromium
+	$(BIN)/python tools/pictures.py docs/pictures
 
 bench: $(VENV)/installed-bench
 	$(BIN)/python -m benchmarks $(ONLY)

@@ -29,10 +29,12 @@ class Code(enum.StrEnum):
 
     @property
     def number(self) -> int:
+        """As gRPC counts, with 1 for CANCELLED."""
         return list(Code).index(self) + 1
 
     @classmethod
     def from_number(cls, number: int) -> Code:
+        """The opposite of `number`."""
         return list(cls)[number - 1]
 
     @classmethod

@@ -33,6 +33,7 @@ def _unused_port() -> int:
     type=click.Choice(["tf-config", "cluster-def", "server-def"], case_sensitive=False),
     default="tf-config",
     show_default=True,
+    help="What to print.",
 )
 @click.option("--task", help="Whose definition. For server-def, the default is the first task.")
 def spec(config: str | None, jobs: tuple[str, ...], form: str, task: str | None) -> None:

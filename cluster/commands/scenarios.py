@@ -135,7 +135,9 @@ def check(files: tuple[str, ...], in_process: bool | None, variables: dict[str, 
 @options.config_argument
 @options.jobs_option
 @click.option("--seed", type=int, help="The same seed makes the same steps. Default: a random one.")
-@click.option("--steps", type=click.IntRange(1, 100_000), default=200, show_default=True)
+@click.option(
+    "--steps", type=click.IntRange(1, 100_000), default=200, show_default=True, help="How many random steps to run."
+)
 @click.option(
     "--workloads",
     type=click.IntRange(0, 32),

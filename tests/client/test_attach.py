@@ -4,6 +4,7 @@ import pytest
 from support import python, run, write
 
 
+@pytest.mark.slow
 def test_ordinary_tensorflow_runs_on_one_cluster_after_another(tmp_path):
     source = """
         import sys
@@ -61,6 +62,7 @@ def test_ordinary_tensorflow_runs_on_one_cluster_after_another(tmp_path):
     assert run([sys.executable, script, tmp_path / "model"]).stdout == "done\n"
 
 
+@pytest.mark.slow
 def test_a_graph_mode_session_runs_on_a_task(start):
     source = """
         import sys, tensorflow as tf
@@ -89,7 +91,7 @@ def test_what_was_a_dead_end_works_or_says_what_to_do():
                 for callback in callbacks:
                     with pytest.raises(RuntimeError, match="Python callback"):
                         callback(tf.constant(3.0))
-                assert tf.py_function(lambda y: y + y, [3.0], tf.float32) == tf.numpy_function(lambda y: y + y, [3.0], tf.float32) == 6
+                assert tf.py_function(lambda y: y + y, [3.0], tf.float32) == tf.numpy_function(lambda y: y + y, [tf.constant(3.0)], tf.float32) == 6
 
             @tf.function(autograph=False)
             def as_advised(x):

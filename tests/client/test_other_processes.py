@@ -15,6 +15,8 @@ from support import background, dequeue, enqueue, eventually, keeps_no_memory, n
 from cluster import Cluster
 from cluster.native import addresses
 
+pytestmark = pytest.mark.slow
+
 PRELUDE = """
 import os, sys, threading, time
 from cluster import Cluster
@@ -74,7 +76,6 @@ def test_a_killed_clients_locks_and_waits_go_and_shared_state_stays(start, netwo
     assert dequeue(client, queue).numpy() == 1
 
 
-@pytest.mark.slow
 def test_ended_clients_leave_no_tensors_and_no_pools(start):
     cluster = start({"ps": 1}, name="ended")
     task = psutil.Process(cluster.tasks["ps:0"].pid)

@@ -12,6 +12,8 @@ from support import CLI, background, cli, write
 
 from cluster.control import logs
 
+pytestmark = pytest.mark.slow
+
 BAR = """
 import os, sys, time
 while not os.path.exists("stop"):

@@ -24,6 +24,7 @@ def tasks(*arguments):
     return {entry["task"]: entry for entry in json.loads(cli("ps", "--json", *arguments).stdout)["tasks"]}
 
 
+@pytest.mark.slow
 def test_stock_tensorflow_uses_up_spec_and_exec(detach):
     described = detach("stock", "-j", "worker=2")
     assert set(described["tasks"][0]) == {"task", "address", "pid", "state"}

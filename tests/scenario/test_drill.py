@@ -11,6 +11,8 @@ import cluster
 from cluster import ConfigError
 from cluster.scenario.drill.survey import without_last_complaints
 
+pytestmark = pytest.mark.slow
+
 RESUMABLE = CONFIGS / "programs/resumable.py"
 SAME = {"same": "weights .*", "same_file": "losses.txt"}
 # No TensorFlow, so that many runs are quick. Its two files disagree if it is killed between them.
@@ -138,14 +140,12 @@ def test_the_command_and_its_reports(tmp_path):
     assert (document["ok"], document["saved"], (tmp_path / "drill-1.yaml").exists()) == (False, "drill-1.yaml", True)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("mistake", ["optimizer", "data", "in-place", "from-scratch"])
 def test_the_planted_mistakes_of_the_example(mistake):
     result = cluster.drill(RESUMABLE, {"worker": 2}, ["{scratch}", "--mistake", mistake], runs=3, seed=5, **SAME)
     assert result.shrunk.verdict == ("crash on resuming" if mistake == "in-place" else "different result")
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_the_right_example_passes_also_under_network_faults():
     result = cluster.drill(RESUMABLE, {"worker": 2}, ["{scratch}"], seed=5, network="proxied", **SAME)

@@ -82,7 +82,7 @@ class Group:
             self._owner.revive([slot for slot in self.slots if slot.life.is_over], "restarted")
 
     def _release(self) -> None:
-        self._owner.launch, self._supervisor.roles = None, Roles()
+        self._owner.launch, self._supervisor.roles, self._supervisor.shell = None, Roles(), None
         for slot in self.slots:
             slot.program = None
         # If they are no longer there, a task's next start says so.

@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import yaml
-
 from cluster.events import History
 from cluster.scenario.chaos.model import Model
 from cluster.scenario.chaos.script import Action
 from cluster.scenario.runner import performing
+from cluster.scenario.saving import to_yaml
 from cluster.scenario.scenario import Entry, Scenario
 from cluster.topology.config import ClusterConfig, Network
 
@@ -29,11 +28,7 @@ class Trial:
     ok: bool
 
     def to_yaml(self) -> str:
-        def flow(value: object) -> str:
-            return str(yaml.safe_dump(value, default_flow_style=True, sort_keys=False, width=10**6)).strip()
-
-        steps = "".join(f"  - {flow(step)}\n" for step in self.steps)
-        return f"cluster: {flow(self.config.to_plain())}\nsteps:\n{steps}"
+        return to_yaml(self.config.to_plain(), self.steps)
 
 
 def try_script(config: ClusterConfig, actions: Iterable[Action], limit: int, title: str, history: History) -> Trial:

@@ -8,8 +8,6 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-import yaml
-
 from cluster.control import logs
 from cluster.errors import ConfigError, ProgramError, RemoteError
 from cluster.events import Call, Calls, FaultEvent, History, StepFinished, TaskEvent
@@ -17,6 +15,7 @@ from cluster.scenario.drill.result import DrillRun, Verdict
 from cluster.scenario.drill.strikes import NETWORK_FAULTS, Plain, Strike
 from cluster.scenario.drill.survey import Course, Survey
 from cluster.scenario.runner import Performer, performing
+from cluster.scenario.saving import to_yaml
 from cluster.scenario.scenario import Entry, Modifiers, Scenario
 from cluster.scenario.stage import Stage
 from cluster.scenario.step import MismatchError
@@ -132,9 +131,6 @@ class Trials:
     def to_yaml(self, strikes: Sequence[Strike], comment: str, folder: str) -> str:
         """A scenario, to be saved in `folder`, with a clean run and then the one that fails."""
 
-        def flow(value: object) -> str:
-            return str(yaml.safe_dump(value, default_flow_style=True, sort_keys=False, width=10**6)).strip()
-
         def moved(fields: Any, origin: str) -> Any:
             """Paths are relative to the file."""
             keys = [key for key in ("script", "file") if isinstance(fields, dict) and fields.get(key)]
@@ -146,9 +142,8 @@ class Trials:
         cluster = self._config.to_plain()
         cluster["jobs"] = {name: moved(job, self._config.folder) for name, job in cluster["jobs"].items()}
         steps = [{"launch": self._launch}, *self._keeps, *self._steps(strikes)]
-        lines = [f"  - {flow({key: moved(fields, '') for key, fields in step.items()})}" for step in steps]
-        comments = [f"# {line}" for line in ascii(comment)[1:-1].split("\\n")]
-        return "\n".join([*comments, f"cluster: {flow(cluster)}", "steps:", *lines, ""])
+        steps = [{key: moved(fields, "") for key, fields in step.items()} for step in steps]
+        return to_yaml(cluster, steps, comment)
 
 
 def describe_mismatch(error: MismatchError, first: str, second: str) -> str:

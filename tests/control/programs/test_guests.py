@@ -99,6 +99,7 @@ def test_what_the_fork_server_imported_itself_is_read_afresh_too(warm, tmp_path)
         assert last_json(cli(*LAUNCH, "--serve", "ps", "../script.py", cwd=tmp_path / folder, env=env)) == value
 
 
+@pytest.mark.slow
 def test_a_failure_is_the_callers_and_leaves_the_cluster_up(warm, tmp_path):
     script = write(tmp_path / "script.py", "import sys; print('out'); print('err', file=sys.stderr); 1 / 0")
     files = ["--report", tmp_path / "page.html", "--trace", tmp_path / "trace.json"]
@@ -125,12 +126,14 @@ def test_signals_reach_the_program_and_it_ends_with_its_caller(warm, tmp_path, n
     assert eventually(lambda: is_gone(pid) and is_up(warm), 5)
 
 
+@pytest.mark.slow
 def test_the_debugger_reads_the_callers_input(warm, tmp_path):
     script = write(tmp_path / "script.py", "x = 41\nbreakpoint()\nprint('end')")
     done = cli(*LAUNCH, "--serve", "ps", script, input="p x + 1\nc\n")
     assert "[worker:0] 42\n" in done.stdout and done.stdout.endswith("[worker:0] end\n")
 
 
+@pytest.mark.slow
 def test_a_function_is_launched_from_python(warm):
     with Cluster.attach("warm") as guest:
         assert guest.launch(lambda: os.environ["TFCLUSTER_RANK"]).wait() == {"worker:0": "0", "ps:0": "1"}

@@ -14,6 +14,8 @@ from support import CLI, background, eventually, write
 from cluster import ProgramError
 from cluster.control.programs.overseer import backoff_seconds
 
+pytestmark = pytest.mark.slow
+
 SAVE = """
 import os, signal, sys, time
 def save(number, _):

@@ -14,6 +14,8 @@ from support import CLI, cli, eventually, write
 from cluster import ProgramError
 from cluster.control.owner.watching import stragglers
 
+pytestmark = pytest.mark.slow
+
 TRAIN = """
 import os, sys, time, tensorflow as tf
 strategy, is_odd = tf.distribute.MultiWorkerMirroredStrategy(), os.environ["TFCLUSTER_RANK"] == "2"
@@ -77,7 +79,6 @@ def test_work_is_no_stall_but_its_end_is(start, tmp_path):
     assert "worker:0 at work.py:3" in eventually(lambda: notices(running))[0]
 
 
-@pytest.mark.slow
 def test_a_long_computation_on_one_worker_gives_no_notice(start):
     def compute():
         import tensorflow as tf
@@ -92,7 +93,6 @@ def test_a_long_computation_on_one_worker_gives_no_notice(start):
     assert notices(running) == []
 
 
-@pytest.mark.slow
 def test_light_steps_are_progress(start):
     def train():
         import tensorflow as tf
@@ -108,7 +108,6 @@ def test_light_steps_are_progress(start):
     assert notices(running) == []
 
 
-@pytest.mark.slow
 def test_every_task_acting_as_the_client_is_named(start):
     def connect():
         import tensorflow as tf
@@ -130,7 +129,6 @@ def test_a_timeout_shows_equal_stacks_once(start, tmp_path):
 
 
 @pytest.mark.parametrize("how", ["reads", "computes"])
-@pytest.mark.slow
 def test_top_points_to_the_slow_worker(start, tmp_path, how):
     running = start({"worker": 3}, name="slow")
     running.launch(write(tmp_path / "train.py", TRAIN), [how], output=None)
