@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from cluster import forks
 from cluster.control import logs
+from cluster.control.fault import Fault
 from cluster.control.fault_verbs import FaultVerbs
 from cluster.control.lifetime import Lifetime
+from cluster.control.notebook import OutputHistory
 from cluster.control.programs.output import Output, print_prefixed
 from cluster.control.task import Task
 from cluster.errors import ClusterError, Code, ConfigError, RemoteError, unknown
@@ -88,6 +90,7 @@ class Cluster(FaultVerbs):
         self._handles: weakref.WeakValueDictionary[int, Task] = weakref.WeakValueDictionary()
         if name is None:
             weakref.finalize(self, self._lifetime.abandon).atexit = False
+            _output_history.note(self)
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], **options: Any) -> Self:
@@ -169,7 +172,7 @@ class Cluster(FaultVerbs):
         return _Tasks((name, self._handle(status)) for name, status in self.state.tasks.items())
 
     def _handle(self, status: TaskStatus) -> Task:
-        return self._handles.setdefault(status.life, Task(lambda: self.state, status))
+        return self._handles.setdefault(status.life, Task(self, status))
 
     @property
     def addresses(self) -> dict[str, list[str]]:
@@ -429,3 +432,18 @@ class Cluster(FaultVerbs):
         ]
         heads = ["Task", "State", "Address", "Host", "PID", "Faults"]
         return html_table(f"{title}, stopped" if state.stopped else title, heads, rows)
+
+
+def _unnamed_cluster_of(value: Any) -> Cluster | None:
+    """The user's own values are asked for nothing but their type."""
+    kind = type(value)
+    if kind is _Tasks:
+        return _unnamed_cluster_of(next(iter(value.values()), None))
+    if kind in (Task, Fault):
+        value = value._cluster
+    elif kind.__module__ in ("cluster.client.client", "cluster.client.tensor", "cluster.client.variable"):
+        value = getattr(getattr(value, "_dispatcher", None), "cluster", None)
+    return value if issubclass(type(value), Cluster) and value.name is None else None
+
+
+_output_history = OutputHistory(_unnamed_cluster_of)

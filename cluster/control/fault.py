@@ -1,17 +1,20 @@
 """The handle of a lasting fault."""
 
 import os
-from collections.abc import Callable
-from typing import Self
+from typing import Protocol, Self
 
 from cluster.topology.fault_kind import FaultKind
+
+
+class _Undoes(Protocol):
+    def _undo(self, *fault_ids: int) -> None: ...
 
 
 class Fault:
     """In force from the call that made it until `undo`, or the end of its `with`. Undoing twice is harmless."""
 
-    def __init__(self, undo: Callable[[int], None], fault_id: int, fault: FaultKind) -> None:
-        self._undo = undo
+    def __init__(self, cluster: _Undoes, fault_id: int, fault: FaultKind) -> None:
+        self._cluster = cluster
         self._pid = os.getpid()
         self.id = fault_id
         self.tasks = fault.tasks
@@ -19,7 +22,7 @@ class Fault:
 
     def undo(self) -> None:
         """Take the fault away."""
-        self._undo(self.id)
+        self._cluster._undo(self.id)
 
     def __enter__(self) -> Self:
         return self

@@ -27,7 +27,7 @@ class FaultVerbs:
     @property
     def faults(self) -> list[Fault]:
         """Those that are in force."""
-        return [Fault(self._undo, key, fault) for key, fault in self._lifetime.control.state().faults.items()]
+        return [Fault(self, key, fault) for key, fault in self._lifetime.control.state().faults.items()]
 
     def pause(self, task: TaskLike) -> Fault:
         """Freeze the task's process, as a long stall would.
@@ -119,7 +119,7 @@ class FaultVerbs:
     def _inject(self, kind: type[FaultKind], **fields: object) -> Fault:
         fault = self._parse(kind, **fields)
         # Random, since kernel labels made from it live on in processes that serve many clusters.
-        handle = Fault(self._undo, secrets.randbits(48), fault)
+        handle = Fault(self, secrets.randbits(48), fault)
         try:
             self._lifetime.change(self._lifetime.control.inject, handle.id, fault)
         except KeyboardInterrupt:

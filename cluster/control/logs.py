@@ -16,13 +16,15 @@ _BAR_BYTES = 4096
 _LAST_LINES = 5
 STDOUT_SUFFIX = ".out"
 _TERMINAL_CODES = re.compile(r"\x1b\[[\d;?]*[A-Za-z]|\x08")
-# What TensorFlow says in every task as it starts, though nothing is wrong.
+# What TensorFlow says in every task as it starts or as a client leaves, though nothing is wrong.
 _CHATTER = re.compile(
-    r"WARNING: All log messages before absl::InitializeLog|=== Source Location Trace: ===|\S+/cuda_status\.cc:\d+$"
+    r"WARNING: All log messages before absl::InitializeLog|=== Source Location Trace: ==="
+    r"|(?:\./)?(?:tensorflow|external)/\S+\.(?:cc|h):\d+$"
     r"|To enable the following instructions: .*rebuild TensorFlow"
     r"|(?:[IWE]\d{4} [\d:.]+ +\d+|[\d-]+ [\d:.]+: [IWE]) (?:\S+/)?(?:"
     r"(?:cuda_(?:platform|driver|diagnostics|dnn|blas|fft)|cudart_stub|cpu_feature_guard|computation_placer|port)\.cc"
     r"|\S+\] (?:Started server with target|Input of GeneratorDatasetOp::Dataset will not be optimized)"
+    r"|\S+\] Local rendezvous is aborting with status: ABORTED: Cleanup"
     r")|I\d{4} [\d:.]+ +\d+ (?:coordination_service\w*|grpc_channel)\.cc"
 )
 

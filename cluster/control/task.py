@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from typing import Protocol
 
 from cluster.topology.state import ClusterState, State, TaskStatus
+
+
+class _HasState(Protocol):
+    @property
+    def state(self) -> ClusterState: ...
 
 
 class Task:
@@ -14,13 +19,13 @@ class Task:
     `restart` and `replace` begin another life with a Task of its own, and this one stays dead.
     """
 
-    def __init__(self, current_state: Callable[[], ClusterState], status: TaskStatus) -> None:
+    def __init__(self, cluster: _HasState, status: TaskStatus) -> None:
         self.name = status.name
         self.address = status.address
         self.pid = status.pid
         self.host = status.host
         self.is_program = status.is_program
-        self._current_state = current_state
+        self._cluster = cluster
         self._first = status
 
     @property
@@ -39,7 +44,7 @@ class Task:
         return self._status().ending
 
     def _status(self) -> TaskStatus:
-        state, life = self._current_state(), self._first.life
+        state, life = self._cluster.state, self._first.life
         current = state.tasks.get(self.name)
         return current if current and current.life == life else state.superseded.get(life, self._first)
 

@@ -12,6 +12,7 @@ COUNT_TASKS = """
 import psutil, time
 from support import eventually
 assert eventually(lambda: sum("fork.server" in str(one.cmdline()) for one in psutil.Process().children(True) if one.status() != "zombie") == 4)
+assert list(Out.values())[0] is c and _.numpy().sum() == 56
 """
 
 
@@ -41,5 +42,8 @@ def test_running_its_first_cell_again_leaks_no_cluster():
     first, second = [
         cell.source for cell in nbformat.read(ROOT / "docs/tour.ipynb", 4).cells if cell.cell_type == "code"
     ][:2]
-    cells = [nbformat.v4.new_code_cell(source) for source in [*[first, second] * 3, COUNT_TASKS]]
+    cells = [
+        nbformat.v4.new_code_cell(source)
+        for source in [*[first, second] * 2, "c.pause('ps:0')", "c.tasks", first, second, COUNT_TASKS]
+    ]
     nbclient.NotebookClient(nbformat.v4.new_notebook(cells=cells), timeout=60).execute()
