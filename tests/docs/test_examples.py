@@ -86,9 +86,10 @@ def test_troubleshooting_quotes_real_messages():
         "".join(path.read_text() for path in [*ROOT.glob("cluster/**/*.py"), ROOT / "tfcluster_pytest.py"]),
     )
     quoted = re.findall(r"^\| `([^`]+)` \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
-    # Python's own, and one that is put together from parts.
+    # Two of Python's own, and one that is put together from parts.
     assert [message for message in quoted if message not in source] == [
         "No module named 'tfcluster'",
+        "has no attribute '_tf_api_names'",
         "had already finished when",
     ]
 
