@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 # How a scheduler warns a job. Slurm sends them to every process, and helpers must stay while programs save.
 WARNINGS: tuple[int, ...] = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_CLOSE_ON_EXEC = 1
 # The package is found where the owner found it, and its folder does not stay on the path of users' programs.
 _BOOTSTRAP = (
     "import _signal, sys; "
@@ -33,11 +34,20 @@ def allocator_settings(env: Mapping[str, str]) -> dict[str, str]:
     return {"GLIBC_TUNABLES": ":".join(filter(None, [*tunables, env.get("GLIBC_TUNABLES")]))}
 
 
+def memory_file(name: str) -> int:
+    """The descriptor of a file that is on no disk. Not by `os.memfd_create`, which conda's Pythons lack."""
+    import ctypes
+
+    if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return int(descriptor)
+
+
 class StderrFile:
     """Takes a child's stderr, so that it neither reaches the user's nor blocks on a full pipe."""
 
     def __init__(self) -> None:
-        self.file = open(os.memfd_create("stderr"), "rb")  # noqa: SIM115
+        self.file = open(memory_file("stderr"), "rb")  # noqa: SIM115
 
     def take(self, lines: int = 1) -> str:
         """The last lines, as one. The file is closed."""

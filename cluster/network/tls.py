@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import socket
 import ssl
 import threading
 import time
 
 from cluster.network.plan import TLS_NAME, Identity
+from cluster.spawn import memory_file
 
 BUFFER_BYTES = 2**19
 _HANDSHAKE_SECONDS = 10.0
@@ -22,7 +22,7 @@ def new_context(identity: Identity, *, is_server: bool) -> ssl.SSLContext:
     context.verify_mode = ssl.CERT_REQUIRED
     context.load_verify_locations(cadata=identity.certificate.decode())
     # OpenSSL takes a key only from a file, and this one is never on a disk.
-    with open(os.memfd_create("key"), "wb", buffering=0) as file:
+    with open(memory_file("key"), "wb", buffering=0) as file:
         file.write(identity.key + identity.certificate)
         context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
     return context

@@ -200,3 +200,13 @@ def test_ctrl_c_during_a_finalizer_still_ends_a_command():
         main.main()
     """
     python(source, status=130)
+
+
+def test_a_python_without_memfd_create_will_do(tmp_path):
+    """As conda's are."""
+    (tmp_path / "sitecustomize.py").write_text("import os; del os.memfd_create")
+    (script := tmp_path / "script.py").write_text(
+        "import os; 'TF_CPP_MIN_LOG_LEVEL'; print(hasattr(os, 'memfd_create')); breakpoint()"
+    )
+    done = cli("launch", "-j", "worker=1", script, env=os.environ | {"PYTHONPATH": str(tmp_path)}, input="p 6 * 7\n")
+    assert "[worker:0] False" in done.stdout and "[worker:0] 42" in done.stdout

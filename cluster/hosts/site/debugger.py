@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import pdb
 import secrets
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -16,11 +17,11 @@ from typing import Any
 class _Terminal:
     """Both stdin and stdout to pdb."""
 
-    def __init__(self, mark_name: str, prefix: str) -> None:
+    def __init__(self, new_mark: Callable[[str], int], prefix: str) -> None:
         self._token, self._prefix = secrets.token_hex(4), prefix
         reader, self._writer = os.pipe()
         self._input = open(reader, errors="replace")  # noqa: SIM115
-        self._mark = os.memfd_create(f"{mark_name}-{self._token}")
+        self._mark = new_mark(self._token)
         os.write(self._mark, str(reader).encode())
         self._unfinished_line = ""
 
@@ -65,7 +66,7 @@ class _Debugger(pdb.Pdb):
 _debuggers: dict[int, _Debugger] = {}
 
 
-def stop_at(frame: FrameType, mark_name: str, prefix: str) -> None:
+def stop_at(frame: FrameType, new_mark: Callable[[str], int], prefix: str) -> None:
     if os.getpid() not in _debuggers:
-        _debuggers[os.getpid()] = _Debugger(_Terminal(mark_name, prefix))
+        _debuggers[os.getpid()] = _Debugger(_Terminal(new_mark, prefix))
     _debuggers[os.getpid()].set_trace(frame)

@@ -56,11 +56,18 @@ class _ImportHook:
         return spec
 
 
+def _new_mark(name: str) -> int:
+    """Not by `os.memfd_create`, which conda's Pythons lack. The flag closes it at exec."""
+    import ctypes
+
+    return int(ctypes.CDLL(None).memfd_create(name.encode(), 1))
+
+
 def adapt_python() -> None:
-    if "TFCLUSTER_TASK" in os.environ and hasattr(os, "memfd_create"):
+    if "TFCLUSTER_TASK" in os.environ:
         import faulthandler
 
-        with open(os.memfd_create(STACKS)) as stacks:
+        with open(_new_mark(STACKS)) as stacks:
             # To append, since the host empties it.
             descriptor = os.open(f"/proc/self/fd/{stacks.fileno()}", os.O_WRONLY | os.O_APPEND)
         faulthandler.register(STACK_SIGNAL, descriptor, all_threads=False)
@@ -72,7 +79,9 @@ def _breakpoint(*arguments: Any, **keywords: Any) -> None:
     if os.environ.get("PYTHONBREAKPOINT"):
         sys.__breakpointhook__(*arguments, **keywords)
     elif DEBUGGER in os.environ:
-        _load("_tfcluster_debugger", "debugger.py").stop_at(sys._getframe(1), DEBUGS, DEBUGGER_SAYS)
+        _load("_tfcluster_debugger", "debugger.py").stop_at(
+            sys._getframe(1), lambda token: _new_mark(f"{DEBUGS}-{token}"), DEBUGGER_SAYS
+        )
     else:
         print("tfcluster: breakpoint() is skipped, since this launch has no terminal", file=sys.stderr)
 
@@ -92,7 +101,7 @@ def adapt_tensorflow() -> None:
     if command := os.environ.get(GUARD_COMMAND):
         # As `connect_to_cluster` does for its own server.
         vars(bindings)["TF_PickUnusedPortOrDie"] = lambda: _pick_guarded_port(command)
-    if "TFCLUSTER_TASK" in os.environ and hasattr(os, "memfd_create"):
+    if "TFCLUSTER_TASK" in os.environ:
         tensorflow = sys.modules["tensorflow"]
         data_service = tensorflow.data.experimental.service
         for server in (tensorflow.distribute.Server, data_service.DispatchServer, data_service.WorkerServer):
@@ -120,7 +129,7 @@ def _show_serving(join: Callable[[object], None], server: object) -> None:
             if signal.getsignal(number) == signal.SIG_DFL:
                 signal.signal(number, lambda *_: None)
     if is_main:
-        with open(os.memfd_create(SERVES)):
+        with open(_new_mark(SERVES)):
             return join(server)
     threading.Thread(target=_show_thread_serving, args=(threading.current_thread(),), daemon=True).start()
     join(server)
@@ -139,7 +148,7 @@ def _show_thread_serving(joiner: Any) -> None:
     while joiner.is_alive():
         time.sleep(0.2)
         if main_waits():
-            with open(os.memfd_create(THREAD_SERVES)):
+            with open(_new_mark(THREAD_SERVES)):
                 while joiner.is_alive() and main_waits():
                     time.sleep(0.2)
 
@@ -151,7 +160,7 @@ def _keep_sigterm_handler(enable: Callable[..., None], *arguments: object) -> No
 
     sigaction, before = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(256)
     sigaction(signal.SIGTERM, None, before)
-    mark = open(os.memfd_create(SWALLOWS_SIGTERM))  # noqa: SIM115
+    mark = open(_new_mark(SWALLOWS_SIGTERM))  # noqa: SIM115
 
     def set_handler(original: Callable[..., Any], number: int, handler: object) -> Any:
         previous = original(number, handler)
