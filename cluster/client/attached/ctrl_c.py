@@ -18,8 +18,11 @@ from typing import Any
 
 # A call that is merely under way gets this long to return by itself.
 _PATIENCE_SECONDS = 0.25
-_ROUNDS_ON_TROUBLED_TASKS = 4
+_ROUNDS_ON_TROUBLED_TASKS = 2
 _CALLS_THAT_WAIT = ("TFE_Py_Execute", "TFE_Py_FastPathExecute", "TFE_ContextSyncExecutors")
+
+# The next call must not begin while connections are being broken for the last.
+_breaking = threading.Lock()
 
 # Its argument says whether to break the calls to healthy tasks too.
 BreakCalls = Callable[[bool], None]
@@ -56,9 +59,12 @@ class _Listener:
         place, rounds = _place_in_tensorflow(), 0
         while place:
             time.sleep(_PATIENCE_SECONDS)
-            if _place_in_tensorflow() != place:
-                return
-            self._break_calls(rounds >= _ROUNDS_ON_TROUBLED_TASKS)
+            with _breaking:
+                if _place_in_tensorflow() != place:
+                    return
+                self._break_calls(rounds >= _ROUNDS_ON_TROUBLED_TASKS)
+                # Until gRPC has noticed, an idle connection that was broken would fail the next call.
+                time.sleep(_PATIENCE_SECONDS)
             rounds += 1
 
 
@@ -79,6 +85,9 @@ def _let_interrupts_through() -> None:
 
     def interruptible(call: Callable[..., Any]) -> Callable[..., Any]:
         def call_or_be_interrupted(*arguments: Any) -> Any:
+            if _breaking.locked():
+                with _breaking:
+                    pass
             try:
                 return call(*arguments)
             except RuntimeError as error:
