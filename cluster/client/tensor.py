@@ -135,7 +135,8 @@ class ArrayLike(Cover):
         is_operator = method == "__call__" and function in arithmetic.FUNCTIONS and not keywords
         if is_operator and isinstance(inputs[0], np.ndarray | np.generic):
             return self._apply(function, *inputs)
-        if any(isinstance(target, ArrayLike) for target in keywords.get("out", ())):
+        # To write into a fetched copy would change nothing.
+        if any(isinstance(target, ArrayLike) for target in (inputs[:1] if method == "at" else keywords.get("out", ()))):
             return NotImplemented
         keywords = {name: _fetched(value) for name, value in keywords.items()}
         return getattr(function, method)(*map(_fetched, inputs), **keywords)
@@ -151,6 +152,23 @@ class ArrayLike(Cover):
 
     def __float__(self) -> float:
         return float(self.numpy())
+
+    def __complex__(self) -> complex:
+        return complex(self.numpy())
+
+    def __index__(self) -> int:
+        if self.shape or self.dtype.kind not in "iu":
+            raise TypeError("only a tensor that holds a single integer can be an index")
+        return int(self)
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.numpy(), digits)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.numpy(), spec) if spec else repr(self)
+
+    def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+        return self // other, self % other
 
     def __contains__(self, item: object) -> bool:
         return bool(np.any(self == item))

@@ -106,7 +106,11 @@ class Variable(ArrayLike):
 
     def __iadd__(self, other: Any) -> Self:  # type: ignore[override]
         with self._dispatcher.options:
-            self.assign_add(self._spread(other))
+            if self.dtype.kind in "bO":
+                # AssignAdd has no kernel for these.
+                self.assign(self._fitted(self + other))
+            else:
+                self.assign_add(self._spread(other))
         return self
 
     def __isub__(self, other: Any) -> Self:  # type: ignore[override]

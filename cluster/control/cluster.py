@@ -26,7 +26,7 @@ from cluster.topology import definitions
 from cluster.topology.config import ClusterConfig
 from cluster.topology.fields import Duration, Signal
 from cluster.topology.names import TaskLike, TaskName, TasksLike, known_group, known_task
-from cluster.topology.roles import GRACE_SECONDS, STALL_SECONDS, without_sidecars
+from cluster.topology.roles import DATA_JOBS, GRACE_SECONDS, STALL_SECONDS, without_sidecars
 from cluster.topology.state import ClusterState, KillOutcome, State, TaskStatus, Usage
 
 if TYPE_CHECKING:
@@ -342,7 +342,7 @@ class Cluster(FaultVerbs):
         lifetime = self._lifetime
         lifetime.check_not_inherited()
         plan = LaunchPlan.make(
-            self.config,
+            self._config_with_added_jobs(),
             program,
             args,
             kwargs=kwargs,
@@ -380,6 +380,11 @@ class Cluster(FaultVerbs):
             raise
         run._relay_signals()
         return run
+
+    def _config_with_added_jobs(self) -> ClusterConfig:
+        jobs = self.addresses if self._lifetime.started else {}
+        added = {job: len(tasks) for job, tasks in jobs.items() if job not in (*self.config.jobs, *DATA_JOBS)}
+        return self.config.resized(ClusterConfig.from_options(jobs=added)) if added else self.config
 
     def wait(self, timeout: float | None = None) -> dict[str, Any]:
         """Wait for the launched program. Raises ProgramError if it fails."""

@@ -5,13 +5,15 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-_HISTORY_NAME = re.compile(r"_{1,3}|_\d+")
+_HISTORY_NAME = re.compile(r"_{1,3}|_\d+|Out|_oh")
+_ITEMS_LOOKED_AT = 100
 
 
 class OutputHistory:
@@ -30,9 +32,11 @@ class OutputHistory:
                 self._shell.events.register("post_run_cell", self._forget_the_unused)
 
     def _forget_the_unused(self, _result: object = None) -> None:
-        """Only outputs that belong to an earlier cluster, to which no variable refers."""
+        """Only outputs that belong to an earlier cluster, to which no variable refers, nor an item of one."""
         shell, outputs = self._shell, self._shell.history_manager.output_hist
         variables = [value for name, value in list(shell.user_ns.items()) if not _HISTORY_NAME.fullmatch(name)]
+        for value in [value for value in variables if type(value) in (list, tuple, dict)]:
+            variables += itertools.islice(value.values() if type(value) is dict else value, _ITEMS_LOOKED_AT)
         in_use = {None, self._newest(), *map(self._cluster_of, variables)}
         for number, output in list(outputs.items()):
             if self._cluster_of(output) not in in_use:

@@ -208,6 +208,20 @@ def test_what_numpy_does_at_the_edges(client):
     assert (client.tensor(["a", "b"], "worker:0")[::-1] + "!").numpy().tolist() == [b"b!", b"a!"]
 
 
+def test_pythons_own_conversions(client):
+    x, two = client.tensor([1.0, 2.5, 4.0], "worker:0"), client.tensor(2, "worker:0")
+    assert (f"{x[1]:.2f}", round(x[1] / 3, 1), complex(x[0] + 2j)) == ("2.50", np.float32(0.8), 1 + 2j)
+    assert (list(range(two)), "abc"[two], [int(part) for part in divmod(two + 5, 2)]) == ([0, 1], "c", [3, 1])
+    assert np.arange(5)[client.tensor([3, 1], "worker:0")].tolist() == [3, 1]
+    check(client, "eager", operator.pow, np.array([0j, 2j]), np.arange(3)[:, None])
+    v, flags = client.variable([0, 0, 0], "worker:0"), client.variable([True, False], "worker:0")
+    v[two], v[-two] = 5, 6
+    flags += [False, True]
+    assert (v.numpy().tolist(), flags.numpy().tolist()) == ([0, 6, 5], [True, True])
+    with pytest.raises(TypeError):
+        np.add.at(v, [0], 1)
+
+
 def test_equality_and_numpys_functions_fetch(client):
     x, total = client.tensor([1.0, 4.0], "worker:0"), np.zeros(2)
     total += x

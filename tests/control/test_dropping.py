@@ -45,6 +45,18 @@ def test_a_program_runs_to_its_end_first(tmp_path):
     assert eventually(lambda: is_gone(pid), 10) and (tmp_path / "done").exists()
 
 
+def test_a_slow_reader_gets_every_line_first():
+    lines = []
+
+    def take_slowly(_task, line, _is_stdout):
+        time.sleep(0 if lines else 2)
+        lines.append(line)
+
+    script = "echo $TFCLUSTER_ATTEMPT; sleep 0.3; test $TFCLUSTER_ATTEMPT = 1"
+    run = Cluster({"worker": 1}).launch("sh", ["-c", script], fork=False, max_restarts=1, output=take_slowly)
+    assert (run.wait(), lines) == ({"worker:0": None}, ["0", "1"])
+
+
 def test_a_client_that_switches_lets_go_of_its_first_cluster():
     client = (first := Cluster({"worker": 1})).connect()
     pid = first.tasks["worker:0"].pid

@@ -38,6 +38,18 @@ def test_the_notebook_runs_in_a_real_kernel():
     assert shown[-1] == "{'worker:0': 2, 'worker:1': 2}"
 
 
+def test_outputs_of_a_cluster_in_a_list_are_kept():
+    sources = [
+        "from cluster import Cluster; held = [Cluster({'a': 1})]",
+        "held[0]",
+        "other = Cluster({'a': 1})",
+        "assert Out[2] is held[0]",
+    ]
+    nbclient.NotebookClient(
+        nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources))), timeout=60
+    ).execute()
+
+
 def test_running_its_first_cell_again_leaks_no_cluster():
     first, second = [
         cell.source for cell in nbformat.read(ROOT / "docs/tour.ipynb", 4).cells if cell.cell_type == "code"

@@ -103,6 +103,14 @@ def _floor_divide(op: Builder, dtype: DType, a: Value, b: Value) -> Node:
     return op("SelectV2", op("Equal", b, zero), op("RealDiv", a, b), quotient)
 
 
+def _power(op: Builder, dtype: DType, a: Value, b: Value) -> Node:
+    if dtype.numpy.kind != "c":
+        return op("Pow", a, b)
+    # Pow goes by the logarithm, which zero does not have.
+    zero, one = np.zeros((), dtype.numpy), np.ones((), dtype.numpy)
+    return op("SelectV2", op("Equal", b, zero), one, op("Pow", a, b))
+
+
 def _shift(op_type: str, op: Builder, dtype: DType, a: Value, b: Value) -> Node:
     """TensorFlow cuts a count down to the width of the type. NumPy shifts all bits out."""
     zero, last = (np.array(count, dtype.numpy) for count in (0, 8 * dtype.numpy.itemsize - 1))
@@ -135,7 +143,7 @@ _RECIPES: dict[np.ufunc, str | Recipe] = {
     np.true_divide: "RealDiv",
     np.floor_divide: _floor_divide,
     np.remainder: "FloorMod",
-    np.power: "Pow",
+    np.power: _power,
     np.matmul: _matmul,
     np.bitwise_and: "BitwiseAnd",
     np.bitwise_or: "BitwiseOr",

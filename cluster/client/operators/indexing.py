@@ -40,8 +40,8 @@ def take(op: Builder, node: Node, key: Sequence[Any]) -> Node:
 
 
 def assign(op: Builder, variable: Node, current: Node, key: Sequence[Any], value: Any) -> None:
-    parts, is_picked = _expand(op, key, shape_of(current))
-    if is_picked:
+    parts, _ = _expand(op, key, shape_of(current))
+    if any(isinstance(part, np.ndarray | Node) and _shape(part) for part in parts):
         raise CallError("a variable is assigned by integers and slices; for a list, use the op ResourceScatterNdUpdate")
     fitted = op("BroadcastTo", value, op("Shape", _slice(op, current, parts), out_type=DType.int64))
     bounds, masks = _bounds(op, parts)
@@ -170,7 +170,8 @@ def _bounds(op: Builder, parts: Sequence[Any]) -> tuple[list[Node | Array], dict
                 raise CallError("a slice's step cannot be zero")
         else:
             masks["new_axis_mask" if part is None else "shrink_axis_mask"] |= 1 << place
-            rows.append((part or 0, (part or 0) + 1, 1))
+            # TensorFlow works out the end of such an axis by itself.
+            rows.append((_bound(op, part, 0), 0, 1))
     columns = [[row[column] for row in rows] for column in range(3)]
     return [
         op("Pack", column) if any(isinstance(bound, Node) for bound in column) else np.array(column, np.int64)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import secrets
 import signal
 import time
@@ -51,6 +52,7 @@ class Group:
             self._supervisor.roles, self._supervisor.grace = self._roles, self._plan.grace
             self._supervisor.shell = self._plan.shell
             self._supervisor.gpus.grant(self.slots, self._roles)
+            self._check_guests_gpus()
             self._remove_data_tasks(but=self._roles.data_tasks)
             self._owner.enlist(self._roles.data_tasks)
             for slot in self.slots:
@@ -69,6 +71,16 @@ class Group:
             self.stop([slot for slot in self.slots if slot.program])
         finally:
             self._release()
+
+    def _check_guests_gpus(self) -> None:
+        """GPUs are counted and handed out among the owner's."""
+        wanted = self._plan.shell and self._plan.shell.variables.get("CUDA_VISIBLE_DEVICES")
+        has_gpus = any(slot.gpus and slot.site is self._supervisor.sites.home for slot in self.slots)
+        if has_gpus and wanted not in (None, os.environ.get("CUDA_VISIBLE_DEVICES")):
+            raise ConfigError(
+                f"CUDA_VISIBLE_DEVICES is {wanted!r} here, but was not where the cluster was started, which decides "
+                "its GPUs. Unset it, or start a cluster from here."
+            )
 
     def _remove_data_tasks(self, but: Sequence[TaskName]) -> None:
         for slot in self.slots:

@@ -36,8 +36,9 @@ class Printer:
         self._is_last_round = threading.Event()
         self._is_done = threading.Event()
 
-    def start(self, order: Callable[[Order], None]) -> None:
-        threading.Thread(target=self._print, args=(order,), name="tfcluster-output", daemon=True).start()
+    def start(self, order: Callable[[Order], None], held: object) -> None:
+        """`held` is referred to until the last line is out."""
+        threading.Thread(target=self._print, args=(order, held), name="tfcluster-output", daemon=True).start()
 
     def follow(self, files: Mapping[TaskName, tuple[str, ...]]) -> None:
         self._logs, self._followed_at = files, time.monotonic()
@@ -53,7 +54,7 @@ class Printer:
     def join(self, timeout: float | None = None) -> None:
         self._is_done.wait(timeout)
 
-    def _print(self, order: Callable[[Order], None]) -> None:
+    def _print(self, order: Callable[[Order], None], _held: object) -> None:
         screen = self._output if isinstance(self._output, Screen) else None
         debugging = Debugging(screen, self._control, order) if screen else None
         pause, is_last_round = _QUICK_SECONDS, False

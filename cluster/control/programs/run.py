@@ -45,7 +45,8 @@ class Run:
         except BaseException:
             history.listeners.remove(self._printer.hear)
             raise
-        self._printer.start(self._oversight.obey)
+        # `on_end` refers to the cluster, which would take the logs with it if it were dropped.
+        self._printer.start(self._oversight.obey, on_end)
 
     @property
     def is_finished(self) -> bool:
@@ -112,7 +113,6 @@ class Run:
         self._printer.follow(standing.logs)
         if not standing.is_finished:
             return
-        # It keeps its cluster from being dropped, until the output is through.
         on_end, self._on_end = self._on_end, None
         try:
             if on_end:

@@ -179,3 +179,20 @@ def test_fork_servers_do_not_pile_up_and_take_no_logs_with_them(warm, monkeypatc
             guest.launch("true", fork=False, env={"TF_ANYTHING": number}).wait()
     assert sum("fork.server" in str(child.cmdline()) for child in psutil.Process().children()) <= 5
     assert all(map(os.path.exists, warm.state.tasks["worker:0"].log_files))
+
+
+def test_a_job_that_was_added_can_be_served(start):
+    cluster = start({"worker": 1}, name="grown", in_process=False)
+    kept = cluster.connect().variable(1, cluster.add("ps"))
+    cli("launch", "--cluster", "grown", "--serve", "ps", "--no-fork", "true")
+    assert kept.numpy() == 1
+
+
+def test_other_gpus_than_the_clusters_are_refused(tmp_path, monkeypatch):
+    write(tmp_path / "nvidia-smi", "#!/bin/sh\necho 'GPU 0: a'; echo 'GPU 1: b'").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    words = ["launch", "--cluster", "gpus", "--gpus", 1, "--no-fork", "printenv", "CUDA_VISIBLE_DEVICES"]
+    with up("--name", "gpus", "-j", "worker=1"):
+        assert "decides its GPUs" in cli(*words, env=os.environ | {"CUDA_VISIBLE_DEVICES": "1"}, status=2).stderr
+        assert cli(*words).stdout == "[worker:0] 0\n"
