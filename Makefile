@@ -4,8 +4,8 @@ BIN := $(VENV)/bin
 KERAS_oldest := 3.12.0
 KERAS_newest := 3.16.*
 HOST_PACKAGES := iproute2 munge openssh-client openssh-server openssl slurm-wlm
-QUICK_TESTS := tests/client/test_blocked_ops.py tests/client/test_client.py tests/faults/test_network_faults.py \
-  tests/network tests/scenario/test_scenarios.py tests/test_plugin.py
+QUICK_TESTS := tests/client/test_attach.py tests/client/test_blocked_ops.py tests/client/test_client.py \
+  tests/client/test_operators.py tests/faults/test_network_faults.py tests/network tests/scenario/test_scenarios.py tests/test_plugin.py
 PRINT_LOWEST := import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
   print(*project["dependencies"], *project["optional-dependencies"]["test"], sep="\n")
 

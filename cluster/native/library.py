@@ -50,6 +50,7 @@ _SIGNATURES = {
     "TF_Message": "s:p",
     "TF_NewBuffer": "p:",
     "TF_DeleteBuffer": "v:p",
+    "TF_NewSessionOptions": "p:",
     "TF_NewServer": "p:sz!",
     "TF_ServerStart": "v:p!",
     "TF_DeleteTensor": "v:p",

@@ -10,9 +10,11 @@ import ctypes
 import os
 import threading
 import time
+from collections.abc import Iterator
 
+from cluster.installation import tensorflow_directory
 from cluster.native import abi
-from cluster.native.library import load
+from cluster.native.library import api, load
 
 SYMBOLS = {
     "fixed_pool": "_ZN10tensorflow11ComputePoolERKNS_14SessionOptionsE",
@@ -33,6 +35,15 @@ _POOL_WORDS = 128
 _SPARE_THREADS = 16
 
 
+def _fixed_pools() -> Iterator[int]:
+    """TensorFlow 2.18 has one in each of its libraries. Which a server takes depends on how they were loaded."""
+    # They are read only if a pool has yet to be made.
+    options = api.TF_NewSessionOptions()
+    yield abi.call(SYMBOLS["fixed_pool"], options)
+    framework = ctypes.CDLL(os.path.join(tensorflow_directory(), "libtensorflow_framework.so.2"))
+    yield ctypes.CFUNCTYPE(abi.WORD, abi.WORD)((SYMBOLS["fixed_pool"], framework))(options)
+
+
 class RequestPool:
     """For a GrpcServer that is initialised and not yet started.
 
@@ -41,8 +52,7 @@ class RequestPool:
     """
 
     def __init__(self, server: ctypes.Array[ctypes.c_void_p]) -> None:
-        # The server's own call has made the pool, so this one does not read its argument.
-        position = server[:].index(abi.call(SYMBOLS["fixed_pool"], None))
+        position = next(server[:].index(pool) for pool in _fixed_pools() if pool in server[:])
         service = (ctypes.c_size_t * 2).from_address(server[position + _SERVICE_AFTER_POOL] or 0)
         assert service[0] == abi.vtable(SYMBOLS["service_vtable"])
         first = (service[1] - ctypes.addressof(server)) // abi.WORD_BYTES

@@ -84,7 +84,7 @@ def test_what_was_a_dead_end_works_or_says_what_to_do():
             tf.function(lambda x: wrap(lambda y: y + y, [x], tf.float32), input_signature=scalar, autograph=False).get_concrete_function()
             for wrap in (tf.py_function, tf.numpy_function)
         ]
-        Cluster({"worker": 2}, name="attached").attach_tensorflow()
+        Cluster({"worker": 2}, name="attached", in_process=True).attach_tensorflow()
         with Cluster.attach("attached") as c:
             with tf.device("/job:worker/task:1"):
                 assert "/job:worker" in double(2.0).device and double(2.0) == 4
