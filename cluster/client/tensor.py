@@ -42,6 +42,11 @@ def unwrap(item: Any) -> Any:
     return node_of(item) if isinstance(item, Cover) else item
 
 
+def unwrap_key(key: Any) -> list[Any]:
+    """The parts of an index."""
+    return list(map(unwrap, key if isinstance(key, tuple) else [key]))
+
+
 class ArrayLike(Cover):
     """Operators and indexing work as on a NumPy array, and their results stay on the task.
 
@@ -104,7 +109,7 @@ class ArrayLike(Cover):
 
     def __getitem__(self, key: Any) -> Tensor:
         with self._dispatcher.options:
-            node, parts = node_of(self), list(map(unwrap, key if isinstance(key, tuple) else [key]))
+            node, parts = node_of(self), unwrap_key(key)
             return Tensor(self._dispatcher, indexing.take(Builder(self._dispatcher, [node, *parts]), node, parts))
 
     def _apply(self, function: np.ufunc, *operands: Any) -> Tensor:

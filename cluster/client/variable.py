@@ -10,7 +10,7 @@ import numpy as np
 from cluster.client.engines.dispatcher import Dispatcher
 from cluster.client.operators import indexing
 from cluster.client.operators.builder import Builder
-from cluster.client.tensor import ArrayLike, Tensor, unwrap
+from cluster.client.tensor import ArrayLike, Tensor, unwrap, unwrap_key
 from cluster.client.values.node import Node, node_of
 from cluster.errors import CallError
 from cluster.native.dtypes import Array, DType, to_array
@@ -127,7 +127,7 @@ class Variable(ArrayLike):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         with self._dispatcher.options:
-            parts = list(map(unwrap, key if isinstance(key, tuple) else [key]))
+            parts = unwrap_key(key)
             op = Builder(self._dispatcher, [self._node])
             indexing.assign(op, self._node, node_of(self), parts, unwrap(self._fitted(value)))
 

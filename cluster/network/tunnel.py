@@ -103,9 +103,8 @@ class Tunnel:
         caller.recv_into(memoryview(header))
         address = header.decode(errors="replace").strip()
         with self._carrying(raw, address) as route:
-            host, _, port = (address if self._plan.is_proxied else f"{port_filter.LOOPBACK}:{route.port}").partition(
-                ":"
-            )
+            target = address if self._plan.is_proxied else f"{port_filter.LOOPBACK}:{route.port}"
+            host, _, port = target.partition(":")
             with _connect(host, int(port)) as server:
                 _join(caller, server)
 
