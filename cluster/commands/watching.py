@@ -29,10 +29,6 @@ _SLOW = "STRAGGLER"
 Rows = list[list[str]]
 
 
-def _faults(state: ClusterState, task: TaskName) -> list[str]:
-    return [str(fault) for fault in state.faults.values() if task in fault.tasks]
-
-
 def _task_rows(state: ClusterState, usage: Mapping[TaskName, Usage], with_addresses: bool) -> Rows:
     """A column that is empty for every task is left out."""
     rows = []
@@ -50,7 +46,7 @@ def _task_rows(state: ClusterState, usage: Mapping[TaskName, Usage], with_addres
                 "MEMORY": f"{used.memory / 1e6:.0f} MB" if used.memory else "-",
                 "WAITING": "" if used.waiting is None else f"{used.waiting:.0%}",
                 "AT": used.place,
-                "FAULTS": "; ".join([*_faults(state, task.name), *ending]) or "-",
+                "FAULTS": "; ".join([*state.faults_on(task.name), *ending]) or "-",
                 "LAST LINE": used.last_line.expandtabs(1)[:_LAST_LINE_LENGTH],
             }
         )
@@ -90,7 +86,7 @@ def ps(name: str | None, as_json: bool) -> None:
         description, state = describe_cluster(cluster), cluster.state
         for entry in description["tasks"]:
             if (task := state.tasks.get(entry["task"])) and task.name in usage:
-                entry |= vars(usage[task.name]) | {"attempt": task.attempt, "faults": _faults(state, task.name)}
+                entry |= vars(usage[task.name]) | {"attempt": task.attempt, "faults": state.faults_on(task.name)}
         if not state.is_direct:
             links = cluster.traffic.items()
             description["links"] = [{"from": source, "to": to, **counts._asdict()} for (source, to), counts in links]
