@@ -61,12 +61,16 @@ def class_name(table: int) -> str:
     return ctypes.string_at(word_at(word_at(table - WORD_BYTES) + WORD_BYTES)).decode()
 
 
-def disable_virtual(table: int, index: int) -> None:
-    """Make one virtual method of a class do nothing, for all its instances."""
+def replace_virtual(table: int, index: int, function: Any) -> None:
+    """Change one virtual method of a class, for all its instances."""
     libc, entry = ctypes.CDLL(None), table + index * WORD_BYTES
     if libc.mprotect(WORD(entry & -mmap.PAGESIZE), mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_WRITE) == 0:
-        # Any function will do that has no effect.
-        WORD.from_address(entry).value = address_of(libc.getpid)
+        WORD.from_address(entry).value = address_of(function)
+
+
+def disable_virtual(table: int, index: int) -> None:
+    # Any function will do that has no effect.
+    replace_virtual(table, index, ctypes.CDLL(None).getpid)
 
 
 def never_freed(words: Sequence[int]) -> ctypes.Array[ctypes.c_void_p]:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from cluster.native import function_table
 from cluster.native.handles import Handle
 from cluster.native.library import api
 from cluster.native.ops import Attrs
@@ -93,11 +94,11 @@ class Context:
 
     def set_server_def(self, server_def: bytes) -> None:
         """Only once for a context: a second call leaks a server and makes old handles crash."""
-        with failing_fast(), _Executor(self.pointer):
+        with failing_fast(), function_table.reserving(), _Executor(self.pointer):
             api.TFE_ContextSetServerDef(self.pointer, _KEEP_ALIVE_FOREVER, server_def, len(server_def))
 
     def update_server_def(self, server_def: bytes) -> None:
-        with failing_fast(), _Executor(self.pointer):
+        with failing_fast(), function_table.reserving(), _Executor(self.pointer):
             api.TFE_ContextUpdateServerDef(self.pointer, _KEEP_ALIVE_FOREVER, server_def, len(server_def))
 
     def is_alive(self, task_path: str) -> bool:

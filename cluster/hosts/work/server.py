@@ -13,6 +13,7 @@ from typing import ClassVar
 
 from cluster.hosts.work.kind import Preload
 from cluster.hosts.work.slurm_signals import outlast_slurms_signals
+from cluster.native import function_table
 from cluster.native.library import NativeError
 from cluster.native.server import start_server
 
@@ -46,6 +47,7 @@ class Server(OwnWork):
     server_def: bytes = b""
     title: str = ""
 
+    @function_table.reserving()
     def _work(self, control: Connection) -> None:
         try:
             request_pool = start_server(self.server_def)
