@@ -14,8 +14,8 @@ from cluster.client.engines.engine import no_value
 from cluster.client.operators import arithmetic, indexing
 from cluster.client.operators.builder import Builder, shape_of
 from cluster.client.values.node import Cover, Node, Result, node_of
-from cluster.errors import ClusterError
-from cluster.native.dtypes import Array
+from cluster.errors import CallError, ClusterError
+from cluster.native.dtypes import Array, DType, to_array
 from cluster.native.shapes import Shape
 from cluster.topology.names import Device, TaskLike, TaskName
 
@@ -179,7 +179,12 @@ class ArrayLike(Cover):
         return bool(np.any(self == item))
 
     def __eq__(self, other: object) -> Any:
-        return self.numpy() == (other.numpy() if isinstance(other, ArrayLike) else other)
+        other = other.numpy() if isinstance(other, ArrayLike) else other
+        if self.dtype.kind == "O":
+            # Text was encoded on its way into this tensor, so it is for the comparison too.
+            with contextlib.suppress(CallError):
+                other = to_array(other, DType.string)[0]
+        return self.numpy() == other
 
     def __ne__(self, other: object) -> Any:
         return np.logical_not(self == other)

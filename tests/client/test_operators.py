@@ -206,6 +206,9 @@ def test_what_numpy_does_at_the_edges(client):
     matrix = client.variable(np.ones((2, 3)), "worker:0")
     assert (len(matrix), matrix.ndim, matrix.T.shape, matrix.T.task) == (2, 2, (3, 2), "worker:0")
     assert (client.tensor(["a", "b"], "worker:0")[::-1] + "!").numpy().tolist() == [b"b!", b"a!"]
+    word, words = client.tensor("é", "worker:0"), client.variable(["a", "b\0"], "worker:0")
+    assert [bool(word == other) for other in ("é", "é".encode(), word, "e", 1, None)] == [True] * 3 + [False] * 3
+    assert ((words != ["a", "b"]).tolist(), "b\0" in words, "c" in words) == ([False, True], True, False)
 
 
 def test_pythons_own_conversions(client):
