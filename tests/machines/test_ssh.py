@@ -1,13 +1,16 @@
 import contextlib
 import json
 import os
+import signal
+import subprocess
 import sys
+import textwrap
 import time
 
 import numpy as np
 import pytest
 from lab import HOSTS, OWNER
-from support import CONFIGS, cli, eventually, raises, run, up, write
+from support import CONFIGS, background, cli, eventually, raises, run, up, write
 
 from cluster import Cluster, StartError
 
@@ -110,6 +113,39 @@ def test_cut_link_gives_an_error_on_time_and_then_a_lost_host(lab, network):
             with client.options(timeout=30):
                 assert near.read().to("worker:1").numpy() == 1
             assert eventually(lambda: not lab.strays("beta", ignoring="sshd"), 30)
+
+
+@pytest.mark.parametrize("network", ["direct", "proxied", "trusted"])
+def test_an_interrupted_call_to_a_lost_host_ends_and_tensorflow_stays_usable(lab, network):
+    source = """
+        import signal, sys, pytest, tensorflow as tf
+        from cluster import Cluster
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with Cluster({"worker": 2}, hosts=["alpha", "beta"], network=sys.argv[1]) as cluster:
+            cluster.attach_tensorflow()
+            with tf.device("/job:worker/task:0"):
+                near = tf.Variable(1)
+            with tf.device("/job:worker/task:1"):
+                far = tf.Variable(2)
+            input("ready\\n")
+            with pytest.raises(KeyboardInterrupt):
+                print("calling", flush=True)
+                far.numpy()
+            print(near.numpy(), flush=True)
+    """
+    with background([sys.executable, "-c", textwrap.dedent(source), network], stdin=subprocess.PIPE) as process:
+        assert process.stdout.readline() == "ready\n"
+        with lab.unplugged("beta"):
+            print(file=process.stdin, flush=True)
+            assert process.stdout.readline() == "calling\n"
+            time.sleep(0.5)
+            process.send_signal(signal.SIGINT)
+            began = time.monotonic()
+            assert process.stdout.readline() == "1\n"
+            # Most of this passes before the host counts as lost.
+            assert time.monotonic() - began < 20
+        assert process.wait(30) == 0
 
 
 def test_nothing_is_left_after_sigkill_of_the_owner(lab):
