@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# The newest Python for which TensorFlow has a build.
+PYTHON ?= python$(file < .python-version)
 VENV ?= .venv
 BIN := $(VENV)/bin
 KERAS_oldest := 3.12.0

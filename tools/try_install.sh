@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
 # Installs the wheel and then the clone's git URL into a new environment, and uses each from outside the clone.
+# The argument is the Python to do that with.
 set -euo pipefail
 clone=$(cd "$(dirname "$0")/.." && pwd)
 folder=$(mktemp -d)
 trap 'rm -rf "$folder"' EXIT
+# Before leaving the clone, where .python-version may be what picks this interpreter.
+"$1" -m venv "$folder/env"
 cd "$folder"
-
-"${1:-python3}" -m venv env
 PATH="$folder/env/bin:$PATH"
 pip wheel --quiet --no-deps --wheel-dir wheels "$clone"
 cp -r "$clone/configs" .

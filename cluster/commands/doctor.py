@@ -14,7 +14,7 @@ from cluster.control.cluster import Cluster
 from cluster.errors import ClusterError, RemoteError
 from cluster.installation import tensorflow_directory
 
-_OLDEST, _NEWEST = (2, 18), (2, 22)
+_TESTED = (2, 22)
 
 
 def _tensorflow(_: Cluster) -> str:
@@ -22,9 +22,9 @@ def _tensorflow(_: Cluster) -> str:
 
     version = api.TF_Version().decode()
     release = tuple(map(int, version.split(".")[:2]))
-    if release < _OLDEST:
-        raise ClusterError(f"{version} is too old; install 2.18 or later")
-    return f"{version} in {tensorflow_directory()}" + (" (newer than those tested)" if release > _NEWEST else "")
+    if release < _TESTED:
+        raise ClusterError(f"{version} is too old; install {_TESTED[0]}.{_TESTED[1]}")
+    return f"{version} in {tensorflow_directory()}" + (" (newer than the one tested)" if release > _TESTED else "")
 
 
 def _guard(cluster: Cluster) -> str:

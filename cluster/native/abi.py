@@ -16,7 +16,7 @@ WORD_BYTES = ctypes.sizeof(WORD)
 # How std::string is spelled inside a symbol.
 STRING = "NSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE"
 DEFAULT_ENVIRONMENT = "_ZN3tsl3Env7DefaultEv"
-_CHECKED_VERSIONS = ("2.18.", "2.19.", "2.20.", "2.21.", "2.22.")
+_CHECKED_VERSIONS = ("2.22.",)
 
 
 def offers(symbols: Iterable[str]) -> bool:

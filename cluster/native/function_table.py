@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from cluster.native import abi
-from cluster.native.library import api, load
+from cluster.native.library import load
 
 _SYMBOLS = {
     "runtime_vtable": "_ZTVN10tensorflow5eager34EagerClusterFunctionLibraryRuntimeE",
@@ -19,16 +19,12 @@ _SYMBOLS = {
 }
 # remote_device_mgr() is the last entry of that vtable. It is called while a context is set up, before any function.
 _REMOTE_DEVICES = 6
+# The vtable pointer, three members and a mutex.
+_WORDS_BEFORE_TABLE = 5
 # 10 MB of addresses, which take no memory until they are used. An entry is 80 bytes.
 _TABLE_BYTES = 2**17 * 80
 _lock = threading.Lock()
 _open_blocks = 0
-
-
-@functools.cache
-def _words_before_table() -> int:
-    """Three members and a mutex, which is two words long in TensorFlow 2.18."""
-    return 6 if api.TF_Version().startswith(b"2.18.") else 5
 
 
 @functools.cache
@@ -44,7 +40,7 @@ def _reserve(runtime: int) -> int:
     # Only once. An update calls this method under a lock that a thread with the GIL may be waiting for.
     abi.WORD.from_address(runtime).value = _plain_vtable()
     # Where its entries begin, where they end, and where its memory ends.
-    table = (ctypes.c_size_t * 3).from_address(runtime + _words_before_table() * abi.WORD_BYTES)
+    table = (ctypes.c_size_t * 3).from_address(runtime + _WORDS_BEFORE_TABLE * abi.WORD_BYTES)
     if not any(table) and (memory := abi.call("malloc", _TABLE_BYTES)):
         table[:] = [memory, memory, memory + _TABLE_BYTES]
     return abi.call(_SYMBOLS["remote_devices"], runtime)

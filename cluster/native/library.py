@@ -15,10 +15,6 @@ from cluster.installation import tensorflow_directory
 
 _LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
 _HEAD_START_SECONDS = 0.005
-# TensorFlow 2.18 to 2.21 do not read the variable.
-_SET_LOG_LEVEL = [
-    f"_ZN4absl12lts_{date}14SetMinLogLevelENS0_18LogSeverityAtLeastE" for date in (20230802, 20250127, 20250814)
-]
 _C_TYPES: dict[str, Any] = {
     "v": None,
     "p": ctypes.c_void_p,
@@ -167,16 +163,12 @@ def _load() -> ctypes.CDLL:
     os.putenv(_LOG_LEVEL, level := os.environ.get(_LOG_LEVEL, "3"))
     try:
         with contextlib.nullcontext() if level == "0" else _c_stderr_muted():
-            library = ctypes.CDLL(path, handle=dlopen(os.fsencode(path), os.RTLD_LAZY))
+            return ctypes.CDLL(path, handle=dlopen(os.fsencode(path), os.RTLD_LAZY))
     except OSError as error:
         raise StartError(f"TensorFlow's library does not load: {error}") from None
     finally:
         if _LOG_LEVEL not in os.environ:
             os.unsetenv(_LOG_LEVEL)
-    for symbol in _SET_LOG_LEVEL if level.isdigit() else ():
-        if hasattr(library, symbol):
-            library[symbol](int(level))
-    return library
 
 
 class _Status:

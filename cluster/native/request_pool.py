@@ -10,11 +10,9 @@ import ctypes
 import os
 import threading
 import time
-from collections.abc import Iterator
 
-from cluster.installation import tensorflow_directory
 from cluster.native import abi
-from cluster.native.library import api, load
+from cluster.native.library import api
 
 SYMBOLS = {
     "fixed_pool": "_ZN10tensorflow11ComputePoolERKNS_14SessionOptionsE",
@@ -22,26 +20,14 @@ SYMBOLS = {
     "growing_pool_vtable": "_ZTVN10tensorflow4data19UnboundedThreadPoolE",
     "wrap_pool": "_ZN3tsl6thread10ThreadPoolC1EPNS0_19ThreadPoolInterfaceE",
     "destroy_queue": "_ZN3tsl18UnboundedWorkQueueD1Ev",
+    "construct_queue": "_ZN3tsl18UnboundedWorkQueueC1EPNS_3EnvESt17basic_string_viewIcSt11char_traitsIcEE"
+    "RKNS_13ThreadOptionsE",
 }
-# Newer versions take the threads' name as a string_view, and older ones as a string.
-_CONSTRUCT_QUEUE_FROM_VIEW, _CONSTRUCT_QUEUE_FROM_STRING = (
-    f"_ZN3tsl18UnboundedWorkQueueC1EPNS_3EnvE{name}RKNS_13ThreadOptionsE"
-    for name in ("St17basic_string_viewIcSt11char_traitsIcEE", f"RK{abi.STRING}")
-)
 # In a GrpcServer, the eager service comes this many words after the WorkerEnv's last member, which is its pool.
 _SERVICE_AFTER_POOL = 6
 # Several times the size of a ThreadPool or an UnboundedThreadPool.
 _POOL_WORDS = 128
 _SPARE_THREADS = 16
-
-
-def _fixed_pools() -> Iterator[int]:
-    """TensorFlow 2.18 has one in each of its libraries. Which a server takes depends on how they were loaded."""
-    # They are read only if a pool has yet to be made.
-    options = api.TF_NewSessionOptions()
-    yield abi.call(SYMBOLS["fixed_pool"], options)
-    framework = ctypes.CDLL(os.path.join(tensorflow_directory(), "libtensorflow_framework.so.2"))
-    yield ctypes.CFUNCTYPE(abi.WORD, abi.WORD)((SYMBOLS["fixed_pool"], framework))(options)
 
 
 class RequestPool:
@@ -52,7 +38,8 @@ class RequestPool:
     """
 
     def __init__(self, server: ctypes.Array[ctypes.c_void_p]) -> None:
-        position = next(server[:].index(pool) for pool in _fixed_pools() if pool in server[:])
+        # The options are read only if the pool has yet to be made.
+        position = server[:].index(abi.call(SYMBOLS["fixed_pool"], api.TF_NewSessionOptions()))
         service = (ctypes.c_size_t * 2).from_address(server[position + _SERVICE_AFTER_POOL] or 0)
         assert service[0] == abi.vtable(SYMBOLS["service_vtable"])
         first = (service[1] - ctypes.addressof(server)) // abi.WORD_BYTES
@@ -72,11 +59,7 @@ class RequestPool:
         name = ctypes.create_string_buffer(b"request", len("request"))
         # ThreadOptions: the default stack and guard sizes, and no NUMA node.
         options = (ctypes.c_int64 * 3)(0, 0, -1)
-        if hasattr(load(), _CONSTRUCT_QUEUE_FROM_VIEW):
-            abi.call(_CONSTRUCT_QUEUE_FROM_VIEW, queue, environment, len(name), name, options)
-        else:
-            string = (abi.WORD * 4)(ctypes.addressof(name), len(name))
-            abi.call(_CONSTRUCT_QUEUE_FROM_STRING, queue, environment, string, options)
+        abi.call(SYMBOLS["construct_queue"], queue, environment, len(name), name, options)
         pool = abi.never_freed([0] * _POOL_WORDS)
         abi.call(SYMBOLS["wrap_pool"], pool, threads)
         self._worker_env[-1] = ctypes.addressof(pool)

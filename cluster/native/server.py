@@ -8,6 +8,7 @@ from cluster.native.abi import STRING
 from cluster.native.library import api, load
 
 _SYMBOLS = {
+    "construct_server_def": "_ZN10tensorflow9ServerDefC1EPN6google8protobuf5ArenaE",
     "parse": "_ZN6google8protobuf11MessageLite14ParseFromArrayEPKvi",
     "construct": "_ZN10tensorflow10GrpcServerC1ERKNS_9ServerDefEPN3tsl3EnvE",
     "initialise": "_ZN10tensorflow10GrpcServer4InitERKNS_17GrpcServerOptionsE",
@@ -19,8 +20,6 @@ _SYMBOLS = {
     "invoke_stats": "_ZNSt17_Function_handlerIFSt10unique_ptrIN10tensorflow23StatsPublisherInterfaceESt14default_delete"
     f"IS2_EERK{STRING}RKNS1_17BuildGraphOptionsERKNS1_14SessionOptionsEEPSK_E9_M_invokeERKSt9_Any_dataSD_SG_SJ_",
 }
-# Before TensorFlow 2.20 it takes a flag as well.
-_CONSTRUCT_SERVER_DEF = [f"_ZN10tensorflow9ServerDefC1EPN6google8protobuf5ArenaE{flag}" for flag in ("", "b")]
 # Several times the size of a GrpcServer or a ServerDef.
 _OBJECT_WORDS = 512
 # With one, thousands of transfers at once take half as long again.
@@ -62,7 +61,7 @@ def start_server(server_def: bytes) -> request_pool.RequestPool | None:
 def _start_sized(server_def: bytes) -> request_pool.RequestPool:
     """What TF_NewServer does, but with fewer than its 8 serving threads. Each fills 4 MB with calls that it awaits."""
     parsed, server = abi.never_freed([0] * _OBJECT_WORDS), abi.never_freed([0] * _OBJECT_WORDS)
-    abi.call(next(symbol for symbol in _CONSTRUCT_SERVER_DEF if hasattr(load(), symbol)), parsed, None, False)
+    abi.call(_SYMBOLS["construct_server_def"], parsed, None)
     abi.call(_SYMBOLS["parse"], parsed, server_def, len(server_def))
     abi.call(_SYMBOLS["construct"], server, parsed, abi.call(abi.DEFAULT_ENVIRONMENT))
 

@@ -32,8 +32,6 @@ def server_variables(inherited: Mapping[str, str], task: TaskName | None = None)
         # The server binds beside its port keeper.
         "TF_GRPC_REUSE_PORT": "true",
         "TF_GRPC_DEFAULT_OPTIONS": ",".join(filter(None, options)),
-        # With the gRPC in TensorFlow 2.18, a closed connection can go unnoticed for this long; by default, 5 s.
-        "GRPC_CLIENT_CHANNEL_BACKUP_POLL_INTERVAL_MS": "100",
         # The defaults cost 62 more threads for each server.
         "TF_GRPC_WORKER_CACHE_QUEUES": inherited.get("TF_GRPC_WORKER_CACHE_QUEUES", "2"),
         "TF_GRPC_WORKER_CACHE_THREADS": inherited.get("TF_GRPC_WORKER_CACHE_THREADS", "2"),
