@@ -61,7 +61,7 @@ def tf_cluster(request: pytest.FixtureRequest, tf_cluster_factory: Callable[...,
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
     before = list(item.config.stash[RUNNING])
     try:
         yield

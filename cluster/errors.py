@@ -1,7 +1,5 @@
 """Every error that tfcluster raises on purpose."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """The history of a cluster or a scenario. Every report is a view of these events."""
 
-from __future__ import annotations
-
 import logging
 import time
 from collections.abc import Callable

@@ -4,12 +4,10 @@ The copy shares every socket with its parent, and has none of its threads. A wor
 the parent an answer that was meant for somebody else.
 """
 
-from __future__ import annotations
-
 import os
 import sys
 import weakref
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from cluster.errors import CallError, Code
 
@@ -23,7 +21,6 @@ class _Closable(Protocol):
     def close(self) -> None: ...
 
 
-C = TypeVar("C", bound=_Closable)
 _to_close: weakref.WeakSet[Any] = weakref.WeakSet()
 _to_keep: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -49,7 +46,7 @@ def refusal(reason: str) -> CallError:
     return CallError(f"{reason}. {_WAY_OUT}", Code.FAILED_PRECONDITION)
 
 
-def closed_in_children(descriptor: C) -> C:
+def closed_in_children[C: _Closable](descriptor: C) -> C:
     """For a descriptor whose closing tells others that this process is gone."""
     _to_close.add(descriptor)
     return descriptor

@@ -1,17 +1,14 @@
 """Keeps Ctrl-C from cutting a change in half."""
 
-from __future__ import annotations
-
 import _thread
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
 _PATIENCE_SECONDS = 1.0
 
 
-def uninterrupted(work: Callable[..., T], *arguments: Any) -> T:
+def uninterrupted[T](work: Callable[..., T], *arguments: Any) -> T:
     """Run `work` to its end, whatever a signal handler raises meanwhile.
 
     Handlers run only on the main thread, so the work moves to another. The caller is still interrupted: once the work

@@ -3,19 +3,16 @@
 An interface is a Protocol, and only its methods can be called. An error always travels back to the caller.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import logging
 import pickle
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 from cluster.errors import ClusterError
 
-T = TypeVar("T")
 _logger = logging.getLogger(__name__)
 _numbers = itertools.count(1)
 
@@ -96,5 +93,5 @@ class StandIn:
         return lambda *arguments: self._ask(Request.of(method, *arguments))
 
 
-def stand_in(interface: Callable[..., T], ask: Callable[[Request], Any]) -> T:
+def stand_in[T](interface: Callable[..., T], ask: Callable[[Request], Any]) -> T:
     return cast(T, StandIn(cast(type, interface), ask))

@@ -1,7 +1,5 @@
 """The client: runs work on the tasks of a cluster."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import weakref

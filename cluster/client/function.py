@@ -1,7 +1,5 @@
 """Functions that run on the cluster as one graph: traced from Python, or loaded."""
 
-from __future__ import annotations
-
 import functools
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence

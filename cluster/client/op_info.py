@@ -1,7 +1,5 @@
 """Asks TensorFlow about an op without running it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """A device made of several tasks, each of which runs every op on its own part."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol

@@ -1,7 +1,5 @@
 """A tensor on some task, and what it has in common with a variable."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Callable, Iterator

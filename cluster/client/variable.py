@@ -1,7 +1,5 @@
 """A variable on some task."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, Self
 

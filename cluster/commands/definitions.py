@@ -1,7 +1,5 @@
 """spec and manifest: print what describes a cluster, and start nothing."""
 
-from __future__ import annotations
-
 import json
 import re
 import socket

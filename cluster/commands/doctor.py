@@ -1,7 +1,5 @@
 """doctor and completion."""
 
-from __future__ import annotations
-
 import os
 import platform
 import time

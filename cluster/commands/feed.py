@@ -1,7 +1,5 @@
 """Shows a cluster's events from the command's own thread."""
 
-from __future__ import annotations
-
 import contextlib
 import queue
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Where launches keep their logs, and the record by which `logs` finds them afterwards."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import shutil

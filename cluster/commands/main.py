@@ -1,7 +1,5 @@
 """The `tfcluster` command: finds the subcommand, and turns errors into exit statuses."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import gc
@@ -147,7 +145,7 @@ def _run() -> int:
         return complain(error)
     except OSError as error:
         return complain(ClusterError(f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror)))
-    except (click.Abort, KeyboardInterrupt):
+    except click.Abort, KeyboardInterrupt:
         return _SIGNALLED + _Interrupted.signal_number
 
 

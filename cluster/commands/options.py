@@ -1,10 +1,8 @@
 """Options that several commands share."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
@@ -12,8 +10,6 @@ from cluster.control.named import registry
 from cluster.errors import ConfigError
 from cluster.topology.config import ClusterConfig
 from cluster.topology.roles import GRACE_SECONDS
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 def complete_name(_context: click.Context, _parameter: click.Parameter, prefix: str) -> list[str]:
@@ -105,17 +101,17 @@ _PLACEMENT_OPTIONS = (
 )
 
 
-def _all_of(group: Sequence[Callable[[Any], Any]], command: F) -> F:
+def _all_of[F: Callable[..., Any]](group: Sequence[Callable[[Any], Any]], command: F) -> F:
     for option in reversed(group):
         option(command)
     return command
 
 
-def placement_options(command: F) -> F:
+def placement_options[F: Callable[..., Any]](command: F) -> F:
     return _all_of(_PLACEMENT_OPTIONS, command)
 
 
-def program_options(command: F) -> F:
+def program_options[F: Callable[..., Any]](command: F) -> F:
     return _all_of(_PROGRAM_OPTIONS, command)
 
 

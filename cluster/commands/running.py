@@ -1,7 +1,5 @@
 """ls, logs and down."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import time

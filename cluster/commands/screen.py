@@ -1,7 +1,5 @@
 """How `launch` shows the output of its programs."""
 
-from __future__ import annotations
-
 import contextlib
 import datetime
 import shutil

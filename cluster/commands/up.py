@@ -1,7 +1,5 @@
 """up: start a cluster and keep it."""
 
-from __future__ import annotations
-
 import json
 import os
 import signal

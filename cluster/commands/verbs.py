@@ -1,7 +1,5 @@
 """A command for each membership and fault verb, made from the step of the same name."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import click

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _PROGRAM_SECONDS, _SERVER_SECONDS = 1.0, 0.03
 _LAST_LINE_LENGTH, _MOST_LINKS = 80, 12
 _SLOW = "STRAGGLER"
-Rows = list[list[str]]
+type Rows = list[list[str]]
 
 
 def _task_rows(state: ClusterState, usage: Mapping[TaskName, Usage], with_addresses: bool) -> Rows:

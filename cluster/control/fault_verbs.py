@@ -1,9 +1,6 @@
 """The methods of `Cluster` that inject faults and undo them."""
 
-from __future__ import annotations
-
 import secrets
-from typing import TypeVar
 
 from cluster.control.fault import Fault
 from cluster.control.lifetime import Lifetime
@@ -17,8 +14,6 @@ from cluster.faults.partition import Partition
 from cluster.faults.pause import Pause
 from cluster.topology.fault_kind import FaultKind, LinkFault
 from cluster.topology.names import TaskLike, TaskName, TasksLike, known_task
-
-Kind = TypeVar("Kind", bound=FaultKind)
 
 
 class FaultVerbs:
@@ -111,7 +106,7 @@ class FaultVerbs:
         """Undo every lasting fault."""
         self._undo(*self._lifetime.control.state().faults)
 
-    def _parse(self, kind: type[Kind], **fields: object) -> Kind:
+    def _parse[Kind: FaultKind](self, kind: type[Kind], **fields: object) -> Kind:
         state = self._lifetime.control.state()
         # The first client counts even before it connects, so that a fault can wait for it.
         return kind.parse(fields, state.tasks, [*state.clients, TaskName("client:0")])

@@ -1,7 +1,5 @@
 """Runs one function or script on a cluster of its own."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

@@ -7,7 +7,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from cluster import forks
 from cluster.control.preload import loading_client
@@ -29,8 +29,6 @@ if TYPE_CHECKING:
     from cluster.control.programs.run import Run
     from cluster.control.programs.standing import Oversight, Standing
     from cluster.hosts.work.kind import Work
-
-T = TypeVar("T")
 
 
 class Lifetime:
@@ -155,7 +153,7 @@ class Lifetime:
         self.sessions.difference_update([session for session in list(self.sessions) if session.is_closed])
         return [] if forks.Runtime.is_inherited else list(self.sessions)
 
-    def change(self, verb: Callable[..., T], *arguments: Any) -> T:
+    def change[T](self, verb: Callable[..., T], *arguments: Any) -> T:
         """Work written before a change runs before it, and clients have caught up when it returns."""
         for session in self.open_sessions():
             session.settle()

@@ -1,7 +1,5 @@
 """Reads task logs, in bounded memory however large they grow."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

@@ -3,8 +3,6 @@
 `Out` keeps every value that a cell has shown. So each run of a cell that shows its cluster would leave one running.
 """
 
-from __future__ import annotations
-
 import itertools
 import re
 import sys

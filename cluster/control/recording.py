@@ -1,7 +1,5 @@
 """Writes a run's report and trace to files."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import time
@@ -11,7 +9,7 @@ from pathlib import Path
 from cluster.errors import ClusterError, ConfigError
 from cluster.events import Calls, Event, History, ScenarioFinished, ScenarioStarted
 
-File = str | os.PathLike[str]
+type File = str | os.PathLike[str]
 
 
 def check_writable(*paths: File | None, inputs: Sequence[File] = ()) -> None:

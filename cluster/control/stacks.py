@@ -1,7 +1,5 @@
 """The stacks of several tasks as one short text."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping

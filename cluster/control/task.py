@@ -1,7 +1,5 @@
 """The handle of one life of a task."""
 
-from __future__ import annotations
-
 from typing import Protocol
 
 from cluster.topology.state import ClusterState, State, TaskStatus

@@ -1,7 +1,5 @@
 """Requests that fail before they reach their task."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Mapping
 from typing import Any, ClassVar

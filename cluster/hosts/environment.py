@@ -1,7 +1,5 @@
 """The environment variables of every process that runs a task or a user's command."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """The GPUs of this machine that tasks may use. Finding them loads no driver into this process."""
 
-from __future__ import annotations
-
 import contextlib
 import glob
 import itertools

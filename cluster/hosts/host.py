@@ -87,7 +87,7 @@ class Activity(NamedTuple):
     wakeups: int = 0
 
 
-Notify = Callable[[Notice], None]
+type Notify = Callable[[Notice], None]
 
 
 class Host(Protocol):

@@ -1,7 +1,5 @@
 """Tasks whose servers are threads of this process."""
 
-from __future__ import annotations
-
 import os
 import signal
 from collections.abc import Mapping

@@ -95,7 +95,7 @@ class _Child:
                     self._unanswered -= 1
                     if problem := self._control.recv():
                         return str(problem)
-            except (OSError, EOFError):
+            except OSError, EOFError:
                 self.gone.wait(_REAP_SECONDS)
                 return f"it {self.ending}"
         return None

@@ -1,7 +1,5 @@
 """What can be seen of a program's processes from outside."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

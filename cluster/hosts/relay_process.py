@@ -62,7 +62,7 @@ class RelayProcess:
                 if keeper is not None:
                     self._send_descriptor(keeper)
                 answer = rpc.await_answer(self._control, request, _ANSWER_SECONDS)
-            except (OSError, EOFError):
+            except OSError, EOFError:
                 raise ClusterError(f"the network {self._kind} is gone") from None
         if not answer:
             raise ClusterError(f"the network {self._kind} gave no answer in {_ANSWER_SECONDS:g} s")

@@ -1,7 +1,5 @@
 """What a program inherits from whoever launches it."""
 
-from __future__ import annotations
-
 import os
 import re
 import sys

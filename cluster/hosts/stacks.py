@@ -4,8 +4,6 @@
 itself, since to read another thread's frames while it runs can crash the process.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import linecache
@@ -48,7 +46,7 @@ class Frame(NamedTuple):
         return f"{os.path.basename(self.file)}:{self.line}"
 
 
-Stack = tuple[Frame, ...]
+type Stack = tuple[Frame, ...]
 
 
 class Snapshot(NamedTuple):

@@ -1,7 +1,5 @@
 """Calls into TensorFlow's C++ by mangled name, for what its C API has no way to do."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import mmap

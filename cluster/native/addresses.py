@@ -1,7 +1,5 @@
 """Translates between a handle and the numbers by which a task knows its tensor."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """An eager context. Any method here may block for as long as a task does not answer."""
 
-from __future__ import annotations
-
 import ctypes
 import threading
 from collections.abc import Iterator, Sequence

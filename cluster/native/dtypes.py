@@ -1,7 +1,5 @@
 """TensorFlow's element types, and the conversion of Python values to them."""
 
-from __future__ import annotations
-
 import builtins
 import enum
 import functools
@@ -13,7 +11,7 @@ from numpy.typing import NDArray
 
 from cluster.errors import CallError, unknown
 
-Array = NDArray[Any]
+type Array = NDArray[Any]
 
 
 class DType(enum.IntEnum):
@@ -182,7 +180,7 @@ def _cast(array: Array, dtype: DType) -> Array:
     try:
         with np.errstate(all="ignore"):
             cast = array.astype(dtype.numpy)
-    except (OverflowError, ValueError):
+    except OverflowError, ValueError:
         raise CallError(f"the value does not fit {dtype.name}") from None
     rounds = "float" in dtype.name or "complex" in dtype.name
     lost = np.isfinite(array) & ~np.isfinite(cast) if rounds else cast != array

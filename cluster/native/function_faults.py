@@ -4,8 +4,6 @@ The pass is a C++ `GraphOptimizationPass` laid out by hand, which depends on a p
 process that may crash before relying on it. The kernel needs only the public C API.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import os

@@ -1,7 +1,5 @@
 """Tensor handles, and moving values between them and NumPy."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import itertools

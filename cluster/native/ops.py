@@ -1,7 +1,5 @@
 """What TensorFlow knows about an op: its definition, and how arguments and attributes bind to it."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Mapping, Sequence
@@ -14,8 +12,8 @@ from cluster.native.library import NativeError, api, take_buffer
 from cluster.topology.fields import convert
 
 # An argument is one input, or a tuple of them where the op takes a list.
-InputTypes = tuple[DType | tuple[DType, ...], ...]
-Attrs = tuple[tuple[bytes, bytes], ...]
+type InputTypes = tuple[DType | tuple[DType, ...], ...]
+type Attrs = tuple[tuple[bytes, bytes], ...]
 
 
 class BoundOp(NamedTuple):

@@ -4,8 +4,6 @@ A request holds its thread until its op ends. With TensorFlow's fixed pool, enou
 keep out the very request that would free them.
 """
 
-from __future__ import annotations
-
 import ctypes
 import os
 import threading

@@ -1,7 +1,5 @@
 """TensorFlow's own shape inference for one op, with no device and no server."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import itertools
@@ -15,7 +13,7 @@ from cluster.native.dtypes import Array, DType, fill_tensor_proto
 from cluster.native.library import NativeError, Output, api
 from cluster.native.ops import Attrs, BoundOp, encode_attr
 
-Shape = tuple[int | None, ...] | None
+type Shape = tuple[int | None, ...] | None
 
 
 class Spec(NamedTuple):

@@ -1,7 +1,5 @@
 """Applies the faults in force to one call at a time."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import time

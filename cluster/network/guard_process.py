@@ -1,7 +1,5 @@
 """This process's side of its guard, which runs for as long as any port needs it."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import socket

@@ -1,7 +1,5 @@
 """Holds a port from before its server starts until after it is gone, and has the guard decide who reaches it."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import os

@@ -1,7 +1,5 @@
 """Counts the calls that a proxy relays, and keeps them for a trace."""
 
-from __future__ import annotations
-
 from cluster.events import Call, Calls, Traffic, add_to_links
 
 _MOST_KEPT = 100_000

@@ -1,7 +1,5 @@
 """What a proxy or a tunnel is told: where each task really is, and which faults are in force."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
@@ -11,7 +9,7 @@ from cluster.topology.fault_kind import FaultKind, LinkFault
 from cluster.topology.names import TaskName
 
 # A tunnel only carries bytes between hosts. It has a gateway, and a proxy has faults, traffic and calls.
-RelayKind = Literal["proxy", "tunnel"]
+type RelayKind = Literal["proxy", "tunnel"]
 
 
 class Destination(NamedTuple):

@@ -3,8 +3,6 @@
 It listens at the advertised address of each task on its host, where calls from other hosts come out of the tunnel.
 """
 
-from __future__ import annotations
-
 import asyncio
 import functools
 import os

@@ -1,7 +1,5 @@
 """Tries whether other hosts take connections from this one."""
 
-from __future__ import annotations
-
 import socket
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor

@@ -1,7 +1,5 @@
 """A connection under mutual TLS, which one thread may read while another writes."""
 
-from __future__ import annotations
-
 import contextlib
 import socket
 import ssl

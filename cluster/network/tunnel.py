@@ -4,8 +4,6 @@ On each host it listens at the addresses of the tasks that are elsewhere, and at
 nothing of gRPC, which makes it quick, and leaves faults and traces to `proxy.py`.
 """
 
-from __future__ import annotations
-
 import contextlib
 import mmap
 import os
@@ -28,7 +26,7 @@ _ADDRESS_BYTES = 32
 # Strangers can reach the gateway, and must not use up the threads and descriptors that the cluster's calls need.
 _HANDSHAKES_AT_ONCE = 256
 
-End = socket.socket | tls.TlsConnection
+type End = socket.socket | tls.TlsConnection
 
 
 class Tunnel:
@@ -138,7 +136,7 @@ def _serve(listener: socket.socket, handle: Callable[[socket.socket], None]) -> 
                     threading.Thread(target=answer, args=(listener.accept()[0],), daemon=True).start()
                 except BlockingIOError:
                     pass
-                except (OSError, RuntimeError):
+                except OSError, RuntimeError:
                     # Out of descriptors or threads, which may pass.
                     time.sleep(0.01)
 

@@ -1,7 +1,5 @@
 """The history as one JSON document."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable
 from dataclasses import asdict

@@ -1,7 +1,5 @@
 """The history as JUnit XML: a suite for each scenario, and a case for each step that ran."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from xml.etree import ElementTree
 

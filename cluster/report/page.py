@@ -1,7 +1,5 @@
 """The history as one self-contained page. It loads nothing, and no script but its own may run."""
 
-from __future__ import annotations
-
 import base64
 import hashlib
 from collections.abc import Iterable, Sequence

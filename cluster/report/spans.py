@@ -1,7 +1,5 @@
 """A scenario's events as stretches of time on lanes. The page and the trace both draw these."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import NamedTuple
 

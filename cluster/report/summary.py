@@ -1,7 +1,5 @@
 """A history, cut into its scenarios."""
 
-from __future__ import annotations
-
 import html
 import re
 from collections.abc import Iterable

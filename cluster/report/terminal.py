@@ -1,7 +1,5 @@
 """Shows events as they happen: a line for each step that passes, and the whole story of one that fails."""
 
-from __future__ import annotations
-
 import shutil
 import sys
 import textwrap

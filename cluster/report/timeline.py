@@ -1,7 +1,5 @@
 """The page's chart: a lane for each task, with its lives, steps and faults, and an arrow for each transfer."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 

@@ -1,7 +1,5 @@
 """A run in Chrome's trace format, which Perfetto opens. Each task is a process there."""
 
-from __future__ import annotations
-
 import heapq
 import itertools
 import json

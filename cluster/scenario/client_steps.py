@@ -1,7 +1,5 @@
 """Steps for functions, and for clients."""
 
-from __future__ import annotations
-
 from typing import Any, ClassVar
 
 import msgspec

@@ -1,7 +1,5 @@
 """Compares what two runs gave: a task's line, or the files at a path."""
 
-from __future__ import annotations
-
 import glob
 import hashlib
 import io
@@ -17,7 +15,7 @@ _NUMBER = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)")
 _MAX_KEPT_BYTES = 2**26
 _SHOWN_LENGTH = 200
 # By task, or by a file's path. Each is text, or a mapping of named arrays, or a digest.
-Result = dict[str, Any]
+type Result = dict[str, Any]
 
 
 def read_files(pattern: str) -> Result:
@@ -33,7 +31,7 @@ def _content(path: Path) -> Any:
         data = path.read_bytes()
         try:
             return _arrays(data) if path.suffix in (".npy", ".npz") else data.decode()
-        except (ValueError, OSError, EOFError, zipfile.BadZipFile):
+        except ValueError, OSError, EOFError, zipfile.BadZipFile:
             pass
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").digest()

@@ -1,7 +1,5 @@
 """`vars` and `repeat`. Both only copy text: nothing is evaluated."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Iterator, Mapping
@@ -14,7 +12,7 @@ from cluster.topology.fields import describe, fill, mapping
 from cluster.topology.variables import substituted
 
 MAX_STEPS = 200_000
-Path = tuple[str | int, ...]
+type Path = tuple[str | int, ...]
 
 
 class Repeat(msgspec.Struct, frozen=True):

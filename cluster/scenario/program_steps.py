@@ -1,7 +1,5 @@
 """Steps that run a program, or wait."""
 
-from __future__ import annotations
-
 import time
 from typing import Any, ClassVar
 

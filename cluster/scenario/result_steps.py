@@ -1,7 +1,5 @@
 """Steps that look at what a launched program gave. Each first waits for it to end."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from typing import ClassVar

@@ -1,7 +1,5 @@
 """Runs a checked scenario, and records what happens in a history."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 import time

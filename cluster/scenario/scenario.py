@@ -1,7 +1,5 @@
 """Loads a scenario, and checks all of it before anything starts."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass

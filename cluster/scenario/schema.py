@@ -1,7 +1,5 @@
 """The JSON Schema of configs and scenarios, made from the types that read them."""
 
-from __future__ import annotations
-
 import enum
 import inspect
 import types
@@ -20,7 +18,7 @@ from cluster.topology.config import ClusterConfig, HostConfig
 from cluster.topology.fields import fields_of
 from cluster.topology.job import Gpus, Job, Tasks
 
-Schema = dict[str, Any]
+type Schema = dict[str, Any]
 _STEPS = {"$ref": "#/definitions/steps"}
 _SCALARS = {str: ["string", "number", "boolean"], int: "integer", float: "number", bool: "boolean"}
 

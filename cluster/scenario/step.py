@@ -27,7 +27,7 @@ class Place(str):
     def parse(cls, value: object) -> Place:
         if isinstance(value, Mapping) and len(value) == 1:
             # YAML reads `worker: 0` as a mapping.
-            value = ":".join(map(str, *value.items()))
+            value = ":".join(map(str, next(iter(value.items()))))
         device = Device.parse(convert(value, str))
         return cls(device.task if device.unit == "CPU:0" else f"{device.task}/{device.unit}")
 

@@ -1,7 +1,5 @@
 """Steps that make, change and check tensors and variables."""
 
-from __future__ import annotations
-
 from typing import Any, ClassVar
 
 import numpy as np

@@ -3,8 +3,6 @@
 No value may ever be wrong. A call may fail only while a fault is in force, or one of its own tasks is down or changing.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os

@@ -1,7 +1,5 @@
 """A scenario's side of a workload, which is a client in a process of its own."""
 
-from __future__ import annotations
-
 import contextlib
 import socket
 from multiprocessing.connection import Connection

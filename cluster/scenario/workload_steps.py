@@ -1,7 +1,5 @@
 """Steps that put other client processes to work on the cluster, and check what became of them."""
 
-from __future__ import annotations
-
 from typing import ClassVar
 
 from cluster.errors import ClusterError, ConfigError, unknown

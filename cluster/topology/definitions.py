@@ -10,7 +10,7 @@ from cluster.topology.names import TaskName
 if TYPE_CHECKING:
     from cluster.protos import Proto
 
-Addresses = Mapping[TaskName, str]
+type Addresses = Mapping[TaskName, str]
 
 
 def by_job(addresses: Addresses) -> dict[str, dict[int, str]]:

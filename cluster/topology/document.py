@@ -4,8 +4,6 @@ Every scalar but null stays text, and the field that it fills decides what it me
 and `"2"` never change type by accident.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import re
@@ -84,7 +82,7 @@ class Document:
         for part in path:
             try:
                 node, line = node[part], node.lines[part]
-            except (LookupError, AttributeError, TypeError):
+            except LookupError, AttributeError, TypeError:
                 break
         return line
 

@@ -1,7 +1,5 @@
 """What every lasting fault is: its fields, and the hooks through which it acts. The kinds are in `cluster.faults`."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
@@ -14,7 +12,7 @@ from cluster.topology.names import TaskGroup, TaskName, known_group, known_task
 # If one of these fails during an update, TensorFlow takes the task for a new one and drops its variables.
 MEMBERSHIP_METHODS = ("GetStatus", "CreateContext", "UpdateContext", "KeepAlive", "CloseContext")
 # What a fault notes for itself in a proxy, from one message to the next, for as long as it is in force.
-Memory = dict[Any, Any]
+type Memory = dict[Any, Any]
 
 
 class Refusal(NamedTuple):

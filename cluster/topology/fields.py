@@ -1,7 +1,5 @@
 """Fills typed structs from loose values, and says which field is wrong and what would be right."""
 
-from __future__ import annotations
-
 import enum
 import functools
 import math
@@ -10,13 +8,12 @@ import signal
 import types
 import typing
 from collections.abc import Collection, Mapping
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import msgspec
 
 from cluster.errors import ConfigError, unknown, within
 
-T = TypeVar("T")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _SECONDS_PER_UNIT = {"us": 1e-6, "ms": 1e-3, "": 1.0, "s": 1.0, "sec": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
 _BYTES_PER_UNIT = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
@@ -120,7 +117,7 @@ def fields_of(struct: type[msgspec.Struct]) -> dict[str, msgspec.structs.FieldIn
     return {field.encode_name: field for field in msgspec.structs.fields(struct) if field.encode_name[0] != "_"}
 
 
-def convert(value: object, wanted: type[T]) -> T:
+def convert[T](value: object, wanted: type[T]) -> T:
     """`value` as the type `wanted`. A class with a `parse` method reads itself."""
     return typing.cast(T, _convert(value, wanted))
 

@@ -1,7 +1,5 @@
 """A job: its tasks, what each is given, and what `launch` runs on them."""
 
-from __future__ import annotations
-
 import ipaddress
 import re
 import shlex

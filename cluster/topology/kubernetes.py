@@ -1,7 +1,5 @@
 """A cluster as Kubernetes objects: an Indexed Job for each job, a headless Service and a NetworkPolicy."""
 
-from __future__ import annotations
-
 import json
 import math
 import re

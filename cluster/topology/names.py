@@ -1,7 +1,5 @@
 """Names of tasks and devices."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -48,9 +46,9 @@ class Named(Protocol):
 
 
 # What users may pass for a task: "worker:0", TensorFlow's name for it or for one of its devices, or its handle.
-TaskLike = str | Named
+type TaskLike = str | Named
 # And for several: a job's name too, or a list.
-TasksLike = TaskLike | Sequence[TaskLike]
+type TasksLike = TaskLike | Sequence[TaskLike]
 
 
 class TaskGroup(tuple[TaskName, ...]):

@@ -1,7 +1,5 @@
 """The names that new tasks and clients get, in a running cluster and in a scenario that is only checked."""
 
-from __future__ import annotations
-
 import difflib
 import itertools
 from collections.abc import Collection, Iterable

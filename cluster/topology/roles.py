@@ -1,7 +1,5 @@
 """What each job is in a launch, and what each task is told of the others."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass

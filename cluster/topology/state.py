@@ -1,7 +1,5 @@
 """What is known of a running cluster at one moment."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field

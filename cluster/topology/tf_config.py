@@ -1,7 +1,5 @@
 """Reads a user's TF_CONFIG."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Collection, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """A file's `vars`. In a file that has none, `${...}` is plain text."""
 
-from __future__ import annotations
-
 import copy
 import re
 from collections.abc import Iterator, Mapping

@@ -80,7 +80,7 @@ def check(client, how, function, *operands):
     try:
         with np.errstate(all="ignore"):
             wanted = np.asarray(function(*plain))
-    except (TypeError, OverflowError):
+    except TypeError, OverflowError:
         with pytest.raises(CallError):
             evaluate(client, how, function, *operands)
         return

@@ -1,7 +1,5 @@
 """Connects TensorFlow's own global context to a cluster, so that `tf.device("/job:worker/task:1")` works."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools

@@ -4,8 +4,6 @@ Python runs no handler until that call returns. But it writes each signal to its
 thread can hear of it, and break the connection that the call waits on.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os
@@ -25,7 +23,7 @@ _CALLS_THAT_WAIT = ("TFE_Py_Execute", "TFE_Py_FastPathExecute", "TFE_ContextSync
 _breaking = threading.Lock()
 
 # Its argument says whether to break the calls to healthy tasks too.
-BreakCalls = Callable[[bool], None]
+type BreakCalls = Callable[[bool], None]
 
 
 def watch(break_calls: BreakCalls) -> None:

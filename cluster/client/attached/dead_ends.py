@@ -1,7 +1,5 @@
 """What stock TensorFlow cannot do once it is part of a cluster is refused, with what to do instead."""
 
-from __future__ import annotations
-
 from typing import Any, NoReturn
 
 from cluster.client.attached.scope import HERE, is_on_a_task

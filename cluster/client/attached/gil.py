@@ -3,8 +3,6 @@
 With it held, no thread could resume that task, notice that its host is lost, or answer Ctrl-C.
 """
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Callable
 from typing import Any

@@ -4,8 +4,6 @@ TensorFlow's calls cannot be interrupted, so the caller only ever waits for anot
 every call a deadline, and lets Ctrl-C through.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 import os
@@ -246,7 +244,7 @@ class Scheduler:
                 self._make_ready(follower)
 
 
-Job = Callable[[], Callable[[], None]]
+type Job = Callable[[], Callable[[], None]]
 
 
 class _Workers:

@@ -3,8 +3,6 @@
 Only ops without effects. If the request fails, each call then runs its op itself, and so gets its own error.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import cast
 

@@ -1,7 +1,5 @@
 """Passes a client's work to the engine that is current on the calling thread."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Iterator, Mapping, Sequence

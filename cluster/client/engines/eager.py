@@ -1,7 +1,5 @@
 """Runs ops and functions as they are written: each becomes a Call, which the session schedules."""
 
-from __future__ import annotations
-
 import uuid
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager

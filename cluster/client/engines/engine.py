@@ -1,7 +1,5 @@
 """What takes a client's work: it is run at once, recorded into a function, or only checked."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import NoReturn, Protocol

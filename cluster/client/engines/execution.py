@@ -1,7 +1,5 @@
 """The steps of one call, which run on its worker thread once its inputs are there."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 
 from cluster.client.calls.scheduler import Call

@@ -1,7 +1,5 @@
 """The engine of a client with no cluster. It works out types, shapes and placement, and runs nothing."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Collection, Sequence
 from typing import NoReturn

@@ -1,7 +1,5 @@
 """Records ops into a FunctionDef instead of running them."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Mapping, Sequence

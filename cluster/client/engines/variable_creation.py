@@ -1,7 +1,5 @@
 """Creates a variable, or opens a shared one."""
 
-from __future__ import annotations
-
 import secrets
 import time
 from typing import Any

@@ -1,7 +1,5 @@
 """A FunctionDef with the functions that it calls, and what the client needs to know to run it."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import re

@@ -1,7 +1,5 @@
 """Reads functions that were defined elsewhere."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from typing import Any

@@ -1,7 +1,5 @@
 """Which functions a context, and each of its tasks, has been told about."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 import weakref
@@ -18,7 +16,7 @@ from cluster.native.library import NativeError
 from cluster.topology.names import Device, TaskName
 
 # The names of a function and of those that it calls, its own last.
-Names = tuple[str, ...]
+type Names = tuple[str, ...]
 _LIFE_CHECK_SECONDS = 0.05
 
 

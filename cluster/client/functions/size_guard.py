@@ -1,7 +1,5 @@
 """Stops a function from sending 2 GiB between tasks, which would abort the sender, where no shape tells in advance."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from cluster.client.functions.graph import output_types, task_of

@@ -1,7 +1,5 @@
 """Arithmetic and comparisons. NumPy's own function of each name decides the types."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -13,8 +11,8 @@ from cluster.client.values.node import Node
 from cluster.errors import CallError
 from cluster.native.dtypes import Array, DType, to_array
 
-Value = Node | Array
-Recipe = Callable[..., Node]
+type Value = Node | Array
+type Recipe = Callable[..., Node]
 _WEAK = (int, float, complex)
 _COMPARISONS: dict[np.ufunc, str] = {
     np.less: "Less",

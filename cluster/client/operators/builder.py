@@ -1,7 +1,5 @@
 """Makes the ops of one expression, all on one device."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Indexing: by integers, slices, None and `...`, and by arrays or tensors of integers or booleans."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Sequence
@@ -14,7 +12,7 @@ from cluster.client.values.node import Node
 from cluster.errors import CallError
 from cluster.native.dtypes import Array, DType
 
-Sizes = Sequence[int | None]
+type Sizes = Sequence[int | None]
 _WHOLE = slice(None)
 # Past any size, and far from overflowing in TensorFlow's sums.
 _FAR = 2**48

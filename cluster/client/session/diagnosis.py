@@ -1,7 +1,5 @@
 """Turns what went wrong with a call into one plain sentence that names the task and the cause."""
 
-from __future__ import annotations
-
 import re
 
 from cluster.client.calls.scheduler import Call

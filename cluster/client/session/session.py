@@ -1,7 +1,5 @@
 """The calls of one client on one cluster: their deadlines, their checks and their errors."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import functools

@@ -1,7 +1,5 @@
 """Fetches a tensor that is too large for one message."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from cluster.client.transport.route import Router

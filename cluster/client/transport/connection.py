@@ -3,8 +3,6 @@
 A context leaks its server and threads, so each is given a ServerDef once, then only updated, and is reused.
 """
 
-from __future__ import annotations
-
 import itertools
 import logging
 import os

@@ -1,7 +1,5 @@
 """Sends ops to one task without TensorFlow's client, which spends an RPC on each upload, op, send and free."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence

@@ -1,19 +1,15 @@
 """Frees the tensors that a courier made: with its next request, or soon if none comes."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import queue
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
 
 from cluster.native.addresses import TensorId
 
 _SWEEP_SECONDS = 0.05
-_Item = TypeVar("_Item")
 
 
 class FreeList:
@@ -45,7 +41,7 @@ class FreeList:
             self._free(group)
 
 
-def _drain(shared: list[_Item]) -> list[_Item]:
+def _drain[T](shared: list[T]) -> list[T]:
     """Other threads, and finalizers in this one, may add to it or drain it meanwhile."""
     taken = []
     with contextlib.suppress(IndexError):

@@ -1,7 +1,5 @@
 """Builds an Enqueue request, which is how TensorFlow's own client has a task run ops."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +15,7 @@ ENQUEUE = "/tensorflow.eager.EagerService/Enqueue"
 PREVIEW_BYTES = 2**12
 # An op with this id keeps no output, and answers with values instead of shapes.
 ANSWER_WITH_VALUES = -1
-Fields = dict[str, Any]
+type Fields = dict[str, Any]
 
 
 def stored(address: TensorId, device: str) -> Fields:

@@ -1,7 +1,5 @@
 """The two ways in which a request reaches a device, and the one place that chooses between them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
@@ -20,7 +18,7 @@ from cluster.topology.state import ClusterState
 # Up to here a value rides in a request or its answer. A larger one is pulled, which costs an RPC and saves copies.
 INLINE_BYTES = 256 * 2**10
 _INLINE_STRINGS, _INLINE_TEXT_BYTES = 2**10, 2**17
-Shapes = tuple[Shape, ...]
+type Shapes = tuple[Shape, ...]
 
 
 class Route(Protocol):

@@ -1,7 +1,5 @@
 """Sends one tensor from a task to another, whole."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 

@@ -1,7 +1,5 @@
 """Frees tensors that were sent and never received. Each would lie with its sender for as long as the client lives."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections import defaultdict, deque

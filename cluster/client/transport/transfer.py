@@ -1,7 +1,5 @@
 """Chooses how a tensor gets from one task to another."""
 
-from __future__ import annotations
-
 import math
 
 from cluster.client.transport import chunked

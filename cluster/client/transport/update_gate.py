@@ -4,8 +4,6 @@ An update swaps the device tables and caches of the client and of each task with
 An op that is being set up just then can fail, or crash its task.
 """
 
-from __future__ import annotations
-
 import contextlib
 import threading
 import time

@@ -1,7 +1,5 @@
 """Binds what a caller passes to an op's parameters, the same way whether it runs, is traced or is only checked."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -26,9 +24,9 @@ class Literal(NamedTuple):
 
 
 _WIDENING = (DType.int32, DType.int64, DType.float32, DType.float64, DType.complex128)
-Operand = Node | Literal
+type Operand = Node | Literal
 # One entry for each of the op's parameters.
-Inputs = Sequence[Operand | list[Operand]]
+type Inputs = Sequence[Operand | list[Operand]]
 
 
 def bind_call(op_type: str, given: Sequence[Any], attrs: Mapping[str, Any] | None) -> tuple[BoundOp, Inputs]:

@@ -1,7 +1,5 @@
 """What engines work on. A user's Tensor is a thin cover over a Node."""
 
-from __future__ import annotations
-
 from cluster.client.calls.scheduler import Call
 from cluster.client.session.session import Session
 from cluster.client.transport.value import Value

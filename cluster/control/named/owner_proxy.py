@@ -1,7 +1,5 @@
 """The side of a named cluster in a process that has attached to it."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import logging
@@ -79,7 +77,7 @@ class OwnerProxy(rpc.StandIn):
             self._bell.recv(2**16, socket.MSG_DONTWAIT)
         except BlockingIOError:
             pass
-        except (OSError, EOFError):
+        except OSError, EOFError:
             self._rings += 1
 
     def _hang_bell(self) -> socket.socket:
@@ -131,7 +129,7 @@ class OwnerProxy(rpc.StandIn):
         """A connection that the owner hands to `programs.guest`."""
         try:
             (connection := self._open()).send(rpc.Request.of("launch"))
-        except (OSError, EOFError):
+        except OSError, EOFError:
             raise _GoneError(f"the cluster {self.name} has stopped") from None
         return connection
 
@@ -177,7 +175,7 @@ class OwnerProxy(rpc.StandIn):
             connection = self._take(pool)
             connection.send(request)
             answer = rpc.await_answer(connection, request, limit)
-        except (OSError, EOFError):
+        except OSError, EOFError:
             raise _GoneError(f"the cluster {self.name} has stopped") from None
         if not answer:
             raise ClusterError(f"the owner of {self.name} gave no answer in {limit:.0f} s")

@@ -73,7 +73,7 @@ class Publication:
                         threading.Thread(target=_answer, args=arguments, daemon=True).start()
             except TimeoutError:
                 pass
-            except (ClusterError, OSError):
+            except ClusterError, OSError:
                 # Out of descriptors or of space, which may pass.
                 time.sleep(registry.CHECK_SECONDS)
 

@@ -4,8 +4,6 @@ A name belongs to whoever holds the lock on its file. The kernel drops the lock 
 ever stored, trusted or signalled.
 """
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import io

@@ -1,7 +1,5 @@
 """Brings the calls that the proxies have relayed to a history's trace, for as long as it has one."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 

@@ -3,8 +3,6 @@
 TensorFlow's own way is a keep-alive, which cannot tell a dead client from one that is idle or stopped.
 """
 
-from __future__ import annotations
-
 import contextlib
 import time
 

@@ -4,15 +4,13 @@ Between hosts, connections go through each host's tunnel. On a proxied network, 
 callee's host. Both are relays, which listen at the addresses that the cluster advertises.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import secrets
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from cluster import rpc
 from cluster.control.owner.sites import Site, Sites
@@ -24,7 +22,6 @@ from cluster.topology.config import ClusterConfig, Network
 from cluster.topology.fault_kind import FaultKind, LinkFault
 from cluster.topology.job import LOOPBACK, Address
 
-T = TypeVar("T")
 _LISTEN_ATTEMPTS = 20
 _REFUSE_SECONDS = 0.2
 _NO_PORT = "no port was found that is free on all hosts"
@@ -193,7 +190,7 @@ class Fabric:
         }
         self._ask(self._relays, lambda relay: relay.follow(RelayPlan(routes, self._faults, self.is_proxied)))
 
-    def _ask(self, relays: list[Relay], request: Callable[[RelayControl], T]) -> list[T]:
+    def _ask[T](self, relays: list[Relay], request: Callable[[RelayControl], T]) -> list[T]:
         answers = []
         for relay in relays:
             try:

@@ -1,7 +1,5 @@
 """Which faults are in force, and the means by which they take effect."""
 
-from __future__ import annotations
-
 import signal
 
 from cluster.control.owner.state_store import StateStore

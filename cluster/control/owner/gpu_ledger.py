@@ -1,7 +1,5 @@
 """Which GPUs of a host go to which task."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 
 from cluster.control.owner.sites import Site

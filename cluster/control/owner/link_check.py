@@ -1,7 +1,5 @@
 """Finds hosts that cannot reach each other before TensorFlow would wait for them without a word."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor

@@ -1,7 +1,5 @@
 """The owner's records of a task: a Slot for all its lives, and a Life for each."""
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 import math

@@ -1,7 +1,5 @@
 """The current state of a cluster, which any thread may read or wait on."""
 
-from __future__ import annotations
-
 import dataclasses
 import secrets
 import threading

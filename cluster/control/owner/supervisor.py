@@ -1,7 +1,5 @@
 """Starts and ends the lives of tasks, and notices what happens to them."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import os

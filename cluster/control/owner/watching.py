@@ -1,7 +1,5 @@
 """What each task uses over a short time, and which one the others wait for."""
 
-from __future__ import annotations
-
 import statistics
 import time
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Tells the task that brought a program down from those that fell with it."""
 
-from __future__ import annotations
-
 import re
 import signal
 import time

@@ -1,7 +1,5 @@
 """The launcher's end of `breakpoint()`: lends its stdin to one task's pdb at a time. See `hosts/site/debugger.py`."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

@@ -1,7 +1,5 @@
 """Finds, in what a program said last, the one line that tells what went wrong."""
 
-from __future__ import annotations
-
 import re
 
 _MAX_LENGTH = 300

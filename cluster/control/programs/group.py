@@ -1,7 +1,5 @@
 """Starts and stops the tasks of a launch together."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import secrets

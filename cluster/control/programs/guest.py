@@ -1,7 +1,5 @@
 """Both ends of a launch that one process makes on a cluster that another owns. It lasts as long as their connection."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import os
@@ -35,7 +33,7 @@ class RemoteOverseer:
             plan = dataclasses.replace(plan, output=None, shell=Shell.of_this_process())
             connection.send((plan, bool(history.tracers)))
             refusal = connection.recv()
-        except (OSError, EOFError):
+        except OSError, EOFError:
             refusal = ClusterError(_GONE)
         except BaseException:
             connection.close()
@@ -68,7 +66,7 @@ class RemoteOverseer:
                             tracer(calls)
                     case Event() as event:
                         self._history.note(event)
-        except (OSError, EOFError):
+        except OSError, EOFError:
             self._tell(self._standing._replace(is_finished=True, error=ProgramError(_GONE)))
         finally:
             self._connection.close()

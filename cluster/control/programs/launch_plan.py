@@ -1,7 +1,5 @@
 """What to launch, where, and what to do when it fails."""
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 import io

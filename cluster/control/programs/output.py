@@ -1,7 +1,5 @@
 """Where the lines of a launched program go."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 import time
@@ -10,7 +8,7 @@ from collections.abc import Callable
 from cluster.control import logs
 
 # Takes the task, the line, and whether that is from stdout.
-Output = Callable[[str, str, bool], None]
+type Output = Callable[[str, str, bool], None]
 _FIRST_BAR_SECONDS, _BAR_SECONDS = 2.0, 10.0
 
 

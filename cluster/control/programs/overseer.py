@@ -1,7 +1,5 @@
 """Watches one launch in the owner's process, and decides when it restarts and when it ends."""
 
-from __future__ import annotations
-
 import collections
 import os
 import signal

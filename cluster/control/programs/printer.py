@@ -1,7 +1,5 @@
 """Passes the lines of a launch's programs on to its `output`, from a thread of its own."""
 
-from __future__ import annotations
-
 import collections
 import threading
 import time

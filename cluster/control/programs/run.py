@@ -1,7 +1,5 @@
 """The handle of a launch, in the process that made it."""
 
-from __future__ import annotations
-
 import pickle
 import threading
 from collections.abc import Callable
@@ -19,7 +17,7 @@ from cluster.spawn import WARNINGS
 from cluster.topology.fields import Duration, Signal, signal_name
 
 # Starts the programs, and is given the function to call with each new standing.
-Begin = Callable[[Callable[[Standing], None]], Oversight]
+type Begin = Callable[[Callable[[Standing], None]], Oversight]
 
 
 class Run:

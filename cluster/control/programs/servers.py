@@ -1,7 +1,5 @@
 """Decides whether the programs that are left only serve, and so need not be waited for."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Has the signals with which a scheduler warns this process reach its programs, instead of ending it."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal

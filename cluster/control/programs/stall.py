@@ -1,7 +1,5 @@
 """Notices a run that makes no progress, and says where its tasks are and why they may be stuck."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import time

@@ -1,7 +1,5 @@
 """What passes between a launch's overseer and whoever launched it, in one process or in two."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Mapping
 from typing import NamedTuple, Protocol

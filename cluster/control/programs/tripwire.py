@@ -4,8 +4,6 @@ To poll would be far too late: a small checkpoint is written in microseconds. Bu
 on each inotify event, within the system call that causes it. That signal is SIGSTOP here.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import fcntl

@@ -1,7 +1,5 @@
 """Passes warnings on to a fork server's programs, and decides when each one is over."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os

@@ -1,7 +1,5 @@
 """A program's process and all that it started, as its fork server sees them."""
 
-from __future__ import annotations
-
 import signal
 import time
 

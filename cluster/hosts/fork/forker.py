@@ -1,7 +1,5 @@
 """The owner's side of the fork servers."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import marshal

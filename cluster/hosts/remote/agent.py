@@ -1,7 +1,5 @@
 """Serves this machine as a host to an owner elsewhere. It ends every task when the owner goes or falls silent."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import os

@@ -1,7 +1,5 @@
 """Connects to many hosts, without more logins at once than an ssh server takes."""
 
-from __future__ import annotations
-
 import collections
 import re
 import time

@@ -1,7 +1,5 @@
 """A host that is reached by a command prefix, such as `ssh HOST` or `srun`."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import os

@@ -3,8 +3,6 @@
 Each is one line of text with a marker, so it survives srun's line buffering and whatever a login script prints.
 """
 
-from __future__ import annotations
-
 import base64
 import pickle
 import threading

@@ -1,7 +1,5 @@
 """How an agent is started on another machine."""
 
-from __future__ import annotations
-
 import os
 import shlex
 import sys

@@ -1,7 +1,5 @@
 """The nodes of a Slurm allocation, and the step that runs an agent on each."""
 
-from __future__ import annotations
-
 import os
 import re
 import subprocess

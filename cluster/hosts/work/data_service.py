@@ -1,7 +1,5 @@
 """The dispatcher and the workers of a tf.data service."""
 
-from __future__ import annotations
-
 import json
 import os
 import sys

@@ -1,12 +1,10 @@
 """What a task does. The owner and the hosts ask its Work, and never look at which kind it is."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from multiprocessing.connection import Connection
 from typing import ClassVar, Literal, Protocol
 
-Preload = Literal["library", "tensorflow", "nothing"]
+type Preload = Literal["library", "tensorflow", "nothing"]
 SCRATCH_FOLDER = "TFCLUSTER_SCRATCH"
 
 

@@ -1,7 +1,5 @@
 """A user's program, which runs in its task as `python` itself would run it."""
 
-from __future__ import annotations
-
 import builtins
 import faulthandler
 import importlib.machinery

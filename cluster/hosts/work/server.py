@@ -1,7 +1,5 @@
 """A plain TensorFlow server, which runs what clients send."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import signal

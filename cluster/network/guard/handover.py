@@ -4,8 +4,6 @@ A seccomp filter makes the server's `accept4` wait for the guard, which answers 
 for speed: where it is not available, or fails, the connection is relayed.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import fcntl

@@ -5,8 +5,6 @@ SO_REUSEPORT group, with a filter that chooses between socket 0 (the keeper) and
 travels in an IP option of the first packet, over loopback, where no other user can see it.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import os
@@ -28,7 +26,7 @@ LOAD_WORD, JUMP_IF_EQUAL, RETURN = 0x20, 0x15, 0x06
 # From the start of the IP header. A "record route" option that is already full needs no privilege, and is left alone.
 _SECRET_OFFSET = 0xFFF00000 + 24
 _OPTION_HEADER = bytes((1, 7, 3 + SECRET_BYTES, 4 + SECRET_BYTES))
-Program = list[tuple[int, int, int, int]]
+type Program = list[tuple[int, int, int, int]]
 NOBODY: Program = [(RETURN, 0, 0, 0)]
 EVERYBODY: Program = [(RETURN, 0, 0, 1)]
 # A kernel that ignored the filter would choose by a hash, and so pass the test once in 16 million times.
@@ -36,7 +34,7 @@ _TRIALS = 24
 
 
 def only_with(secret: bytes) -> Program:
-    words, program = struct.unpack("!4I", secret), Program()
+    words, program = struct.unpack("!4I", secret), []
     for index, word in enumerate(words):
         to_keeper = 2 * (len(words) - index) - 1
         program += [(LOAD_WORD, 0, 0, _SECRET_OFFSET + 4 * index), (JUMP_IF_EQUAL, 0, to_keeper, word)]

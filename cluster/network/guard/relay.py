@@ -1,7 +1,5 @@
 """Joins two connections."""
 
-from __future__ import annotations
-
 import _thread
 import contextlib
 import mmap

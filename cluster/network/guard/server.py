@@ -1,7 +1,5 @@
 """The guard's loop: take each connection, look up its user, and reset it or bring it to the server."""
 
-from __future__ import annotations
-
 import _thread
 import contextlib
 import os
@@ -39,7 +37,7 @@ class _Port:
             if not host.endswith(port_filter.GUARD_ADDRESS) and is_own_user(caller):
                 _thread.start_new_thread(self._deliver, (caller,))
                 return
-        except (OSError, RuntimeError):
+        except OSError, RuntimeError:
             pass
         caller.setsockopt(*port_filter.RESET_ON_CLOSE)
         caller.close()

@@ -1,7 +1,5 @@
 """Asks the kernel who owns a TCP socket, through NETLINK_SOCK_DIAG."""
 
-from __future__ import annotations
-
 import os
 import socket
 import struct

@@ -1,7 +1,5 @@
 """Runs a chaos script, and shrinks it if the model is violated."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass

@@ -4,8 +4,6 @@ An acknowledged write is there. A value whose task has died raises. A write of u
 any later time, or never. Work that no fault touches succeeds.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """Makes up the steps of a chaos run. They depend on the seed alone, never on what the cluster does."""
 
-from __future__ import annotations
-
 import platform
 import random
 from collections.abc import Callable, Iterator
@@ -11,7 +9,7 @@ from cluster.scenario.stage import Roster
 from cluster.topology.config import ClusterConfig, Network
 
 # A step as a scenario file has it: one verb, with its fields.
-Action = dict[str, dict[str, Any]]
+type Action = dict[str, dict[str, Any]]
 CLIENT = "client:0"
 _VARIABLES_IN_PLAY = 6
 _FAULTS_AT_ONCE = 3

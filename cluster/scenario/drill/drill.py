@@ -1,7 +1,5 @@
 """A whole drill: two clean runs, then runs under faults, and a scenario for the first that fails."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import os

@@ -1,7 +1,5 @@
 """What a drill found."""
 
-from __future__ import annotations
-
 import enum
 import textwrap
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Chooses which fault strikes which task at which moment, the most telling first."""
 
-from __future__ import annotations
-
 import itertools
 import random
 from collections.abc import Callable, Iterator
@@ -17,7 +15,7 @@ _LASTS = "2s"
 # Each multiple of this falls in the widest gap that the earlier ones have left.
 _GOLDEN = 0.618034
 _SHOWN_LENGTH = 40
-Plain = dict[str, Any]
+type Plain = dict[str, Any]
 
 
 @dataclass(frozen=True)

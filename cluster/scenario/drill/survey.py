@@ -1,7 +1,5 @@
 """What a clean run does, and when: the lines of each task, and the files that it writes."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections import Counter

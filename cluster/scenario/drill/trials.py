@@ -1,7 +1,5 @@
 """Turns a drill's runs into scenarios, runs them, and judges how they ended."""
 
-from __future__ import annotations
-
 import functools
 import os
 import time
