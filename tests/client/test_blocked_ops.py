@@ -24,6 +24,7 @@ def client(running):
         yield connected
 
 
+@pytest.mark.slow
 def test_hundreds_of_consumers_leave_the_task_serving(start):
     cluster = start({"worker": 1, "ps": 1})
     client, task = cluster.connect(), psutil.Process(cluster.tasks["ps:0"].pid)
@@ -77,6 +78,7 @@ def test_dequeues_that_timed_out_take_nothing_later(running, client, timeout, as
     assert [float(dequeue(client, queue)) for _ in range(3)] == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_a_cancelled_dequeue_takes_nothing_from_another_client(running, client):
     with running.connect() as producer:
         mine, theirs = (new_queue(each, "ps:0", shared_name="two clients") for each in (client, producer))

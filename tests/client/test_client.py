@@ -190,6 +190,7 @@ def test_failed_write_is_not_hidden(running):
             client.wait()
 
 
+@pytest.mark.slow
 def test_function_sees_every_earlier_write_on_a_busy_worker(running, client):
     done = threading.Event()
 

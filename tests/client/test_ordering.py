@@ -106,6 +106,7 @@ def test_implicit_reads_share_one_timeout(running, client):
     ],
     ids=["cut", "pull", "receiver", "download", "upload"],
 )
+@pytest.mark.slow
 def test_transfers_that_fail_halfway_strand_nothing(start, source, target, inject):
     cluster = start(ONE_THREAD_EACH, network="proxied")
     client = cluster.connect()

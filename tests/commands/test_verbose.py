@@ -7,6 +7,7 @@ from support import cli, up, write
 @pytest.mark.parametrize(
     ("before", "after", "says"), [([], [], ""), (["-v"], [], "events"), ([], ["-v"], "events"), ([], ["-vv"], "calls")]
 )
+@pytest.mark.slow
 def test_a_command_says_more_with_each_v(tmp_path, before, after, says):
     path = write(tmp_path / "s.yaml", "{cluster: {jobs: {a: 1}}, steps: [{tensor: {name: x, value: 1, task: 'a:0'}}]}")
     logged = cli(*before, "run", *after, path).stderr

@@ -126,6 +126,7 @@ def test_a_pause_ends_when_someone_else_kills_or_resumes_the_task(start, number)
     assert cluster.restart("worker:0").state == "running"
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_any_moment_leaves_the_state_true():
     python("""
         import random, signal, psutil

@@ -118,6 +118,7 @@ def test_job_settings_reach_the_task(start):
     ]
 
 
+@pytest.mark.slow
 def test_proxy_variables_change_nothing():
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"http://127.0.0.1:{silent.getsockname()[1]}"

@@ -172,6 +172,7 @@ def test_in_process_pause_is_refused(start, in_process):
         start().pause("worker:0")
 
 
+@pytest.mark.slow
 def test_many_copies_both_ways_at_once_do_not_deadlock(start):
     client = start({"worker": 2}).connect(timeout=20)
     tensors = [client.tensor(number, f"worker:{number}") for number in range(2)]

@@ -68,6 +68,7 @@ BROKEN = {
 
 @pytest.mark.parametrize("in_process", [False, True], ids=["processes", "in-process"])
 @pytest.mark.parametrize("flaw", BROKEN)
+@pytest.mark.slow
 def test_a_start_that_cannot_be_guarded_is_refused_and_trusted_works(flaw, in_process):
     if flaw == "other-family" and port_filter.family() == socket.AF_INET:
         pytest.skip("needs IPv6")

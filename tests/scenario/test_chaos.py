@@ -43,6 +43,7 @@ def test_saved_run_is_an_ordinary_scenario(tmp_path):
     assert "chaos seed 5" in (tmp_path / "run.html").read_text()
 
 
+@pytest.mark.slow
 def test_planted_lost_write_is_caught_shrunk_and_saved(tmp_path, monkeypatch):
     path, assign = tmp_path / "lost.yaml", Variable.assign
     with monkeypatch.context() as patch:

@@ -27,6 +27,7 @@ def test_kill_says_what_it_did(start):
         cluster.kill("a:0")
 
 
+@pytest.mark.slow
 def test_step_and_command_say_that_a_task_survived(tmp_path):
     scenario = write(tmp_path / "s.yaml", "steps: [kill: {task: worker:0, signal: WINCH}]")
     with up("-j", "worker=1"):

@@ -36,7 +36,12 @@ def play(tmp_path, text, **options):
     return [event for event in history.events if isinstance(event, StepFinished)]
 
 
-@pytest.mark.parametrize("options", [[], ["--async"], ["--in-process"], ["--in-process", "--async"]], ids=" ".join)
+OTHER_WAYS = [["--async"], ["--in-process"], ["--in-process", "--async"]]
+
+
+@pytest.mark.parametrize(
+    "options", [[], *(pytest.param(way, marks=pytest.mark.slow) for way in OTHER_WAYS)], ids=" ".join
+)
 def test_examples_pass(options):
     # Only the last pauses a task.
     examples = EXAMPLES[:-1] if "--in-process" in options else EXAMPLES

@@ -30,12 +30,14 @@ def test_examples_that_break_training_pass():
     assert cli("run", CONFIGS / "recovery.yaml", CONFIGS / "preemption.yaml").stdout.count("PASSED") == 2
 
 
+@pytest.mark.slow
 def test_tasks_that_only_serve_are_not_waited_for(start):
     running = start({"chief": 1, "worker": 1, "ps": 1})
     assert list(running.launch(PARAMETER_SERVER, output=None).wait()) == ["chief:0"]
     assert results(running.logs("chief:0"))[0]["ok"]
 
 
+@pytest.mark.slow
 def test_network_faults_reach_programs(start):
     running = start({"worker": 2}, network="proxied")
     running.launch(MIRRORED, ["--pause", 0.2], output=None)
@@ -199,6 +201,7 @@ def test_bad_launches_are_refused(start):
             cluster.launch(program, {"worker": 1}, **options)
 
 
+@pytest.mark.slow
 def test_many_commands_that_end_at_once_all_start(start):
     cluster = start({"worker": 16})
     for _ in range(25):

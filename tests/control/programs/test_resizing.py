@@ -11,6 +11,7 @@ from support import eventually, write
 from cluster import ConfigError
 
 
+@pytest.mark.slow
 def test_a_mirrored_group_follows_each_change(start, tmp_path):
     def train():
         import tensorflow as tf

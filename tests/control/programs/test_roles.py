@@ -69,6 +69,7 @@ def test_variables_and_the_rest_of_a_tf_config_reach_programs(start, tmp_path):
     assert [env[f"TFCLUSTER_{name}"] for name in ("TASK", "RANK", "SIZE", "ATTEMPT")] == ["worker:1", "2", "3", "0"]
 
 
+@pytest.mark.slow
 def test_other_jobs_do_not_disturb_mirrored_training(start):
     assert start({"chief": 1, "logger": 1}).launch(count_replicas).wait() == {"chief:0": 1, "logger:0": None}
     returned = start({"worker": 1, "chief": 1, "evaluator": 1, "logger": 1}).launch(count_replicas, output=None).wait()
