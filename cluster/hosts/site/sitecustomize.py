@@ -108,6 +108,7 @@ def adapt_tensorflow() -> None:
             _wrap(server, "join", _show_serving)
         _wrap(bindings, "TFE_EnableCollectiveOps", _keep_sigterm_handler)
         _wrap(bindings, "TF_ListPhysicalDevices", _insist_on_gpus)
+        _wrap(sys.modules["tensorflow.python.distribute.mirrored_run"]._MirroredReplicaThread, "is_alive", _is_working)
     if os.environ.get(KERAS_FIXES) != "0":
         for strategy in ("MultiWorkerMirroredStrategy", "ParameterServerStrategy"):
             _wrap(getattr(sys.modules["tensorflow"].distribute, strategy), "__init__", _fix_keras_too)
@@ -177,6 +178,11 @@ def _keep_sigterm_handler(enable: Callable[..., None], *arguments: object) -> No
             mark.close()
         else:
             _wrap(sys.modules["_signal"], "signal", set_handler)
+
+
+def _is_working(is_alive: Callable[[Any], bool], replica: Any) -> bool:
+    """`strategy.run` sleeps for a second if a replica's thread is done but has yet to exit, which is a race."""
+    return not replica.done and is_alive(replica)
 
 
 def _insist_on_gpus(list_devices: Callable[[], list[bytes]]) -> list[bytes]:

@@ -221,6 +221,22 @@ def test_the_allocator_is_tuned_but_the_users_settings_win_and_children_get_none
     assert "trim_threshold" in in_force and "arena_max" not in in_force and in_force.endswith("hugetlb=0")
 
 
+def test_a_strategy_does_not_sleep_for_a_replica_that_is_done(tmp_path):
+    source = """
+        import threading, tensorflow as tf
+        returned, own = threading.Event(), threading.local()
+        class SlowToGo:
+            def __del__(self): returned.wait(5)
+        def replica():
+            own.value = SlowToGo()
+            return 7
+        tf.train.Coordinator.wait_for_stop = lambda *_: print("sleeps") or returned.set()
+        print(tf.distribute.MirroredStrategy(["CPU:0"]).run(replica))
+        returned.set()
+    """
+    assert cli("launch", "-j", "a=1", write(tmp_path / "x.py", source)).stdout == "[a:0] 7\n"
+
+
 def test_what_a_program_leaves_open_is_flushed_at_its_exit(tmp_path):
     source = """
         import tensorflow as tf
