@@ -199,7 +199,7 @@ def _insist_on_gpus(list_devices: Callable[[], list[bytes]]) -> list[bytes]:
 def _fix_keras_too(make: Callable[..., None], strategy: Any, *arguments: object, **keywords: object) -> None:
     make(strategy, *arguments, **keywords)
     if strategy.extended._num_workers > 1 or hasattr(strategy.extended, "_num_ps"):
-        after_import("keras", _load("_tfcluster_keras", "../../keras/__init__.py").enable)
+        after_import("keras", lambda: _load("_tfcluster_keras", "../../keras/__init__.py").enable())
 
 
 def _pick_guarded_port(command: str) -> int:
