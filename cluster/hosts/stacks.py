@@ -20,7 +20,7 @@ from cluster.hosts.site.sitecustomize import STACK_SIGNAL, STACKS
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
-_ANSWER_SECONDS, _POLL_SECONDS = 1.0, 0.0002
+_ANSWER_SECONDS, _BEGIN_SECONDS, _POLL_SECONDS = 1.0, 0.005, 0.0002
 # These never run Python.
 _GRPC_THREADS = ("event_engine", "grpc", "lifeguard", "TF_", "default-exec", "resolver-exe", "timer_manager")
 _WAITS_FOR_A_CHILD = ("/subprocess.py", "/multiprocessing/popen_fork.py")
@@ -84,20 +84,34 @@ def _ask(pid: int, path: str) -> Snapshot:
     for thread in sorted(statuses, key=lambda thread: thread != pid):
         if _is_deaf(statuses[thread]) or (thread != pid and statuses[thread].get("Name", "").startswith(_GRPC_THREADS)):
             continue
-        ctypes.CDLL(None).tgkill(pid, thread, STACK_SIGNAL)
-        # The signal is pending until its handler starts, and blocked until that ends.
-        while _is_deaf(_status(pid, thread)) and time.monotonic() < give_up:
-            time.sleep(_POLL_SECONDS)
+        _ask_thread(pid, thread, path, give_up)
     with open(path, errors="replace") as file:
         stacks = [tuple(map(_frame, _FRAME.findall(dump))) for dump in file.read().split("Stack (most recent")]
-    is_computing = any(status.get("State", "").startswith(("R", "D")) for status in statuses.values())
+    is_computing = any(map(_is_running, statuses.values()))
     return Snapshot(tuple(filter(None, stacks)), is_computing)
+
+
+def _ask_thread(pid: int, thread: int, path: str, give_up: float) -> None:
+    """The signal is pending, then blocked while its handler runs. In between it is neither, and the thread runs."""
+    size = os.path.getsize(path)
+    # A thread that has never run Python writes nothing.
+    begins_by = give_up if thread == pid else time.monotonic() + _BEGIN_SECONDS
+    ctypes.CDLL(None).tgkill(pid, thread, STACK_SIGNAL)
+    while (now := time.monotonic()) < give_up:
+        has_begun, status = os.path.getsize(path) > size, _status(pid, thread)
+        if not _is_deaf(status) and (has_begun or not _is_running(status) or now > begins_by):
+            return
+        time.sleep(_POLL_SECONDS)
 
 
 def _status(pid: int, thread: int) -> dict[str, str]:
     with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/status", errors="replace") as file:
         return dict(re.findall(r"^(Name|State|SigPnd|SigBlk):\s+(.*)", file.read(), re.MULTILINE))
     return {}
+
+
+def _is_running(status: dict[str, str]) -> bool:
+    return status.get("State", "").startswith(("R", "D"))
 
 
 def _is_deaf(status: dict[str, str]) -> bool:
